@@ -1,0 +1,1 @@
+"""The local stack: a broker and a process for each stage."""

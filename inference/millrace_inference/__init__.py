@@ -1,0 +1,1 @@
+"""The embedded engine, and the agent that keeps its weights current."""

@@ -1,0 +1,1 @@
+"""Group in, scored group out."""

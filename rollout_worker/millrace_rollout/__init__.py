@@ -1,0 +1,1 @@
+"""Task in, group of trajectories out."""

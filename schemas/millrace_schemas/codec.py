@@ -1,0 +1,52 @@
+"""Bytes for the wire (MessagePack) and for records (JSON), each with a format version."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import msgspec
+
+from millrace_schemas.errors import MillraceError
+
+FORMAT = 1
+
+
+class Stored(msgspec.Struct, kw_only=True):
+    """Anything sent or stored. Adding a field with a default needs no new format."""
+
+    format: int = FORMAT
+
+
+S = TypeVar("S", bound=Stored)
+
+
+class Unreadable(MillraceError):
+    """The bytes are damaged, or come from a newer release."""
+
+
+def to_msgpack(value: Stored) -> bytes:
+    return msgspec.msgpack.encode(value)
+
+
+def from_msgpack(data: bytes, kind: type[S]) -> S:
+    return _decode(msgspec.msgpack.decode, data, kind)
+
+
+def to_json(value: Stored) -> bytes:
+    return msgspec.json.encode(value)
+
+
+def from_json(data: bytes, kind: type[S]) -> S:
+    return _decode(msgspec.json.decode, data, kind)
+
+
+def _decode(decode: Callable[..., Any], data: bytes, kind: type[S]) -> S:
+    try:
+        found = decode(data, type=Stored).format
+        if found > FORMAT:
+            raise Unreadable(
+                f"this {kind.__name__} has format {found}; upgrade Millrace, which reads {FORMAT}"
+            )
+        value: S = decode(data, type=kind)
+    except msgspec.DecodeError as error:
+        raise Unreadable(f"not a readable {kind.__name__}: {error}") from error
+    return value

@@ -1,0 +1,66 @@
+"""The part of vLLM's /v1/completions that Millrace speaks."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+
+class StructuredOutputs(Struct, forbid_unknown_fields=True):
+    json: dict[str, Any]  # a JSON Schema
+
+
+class Sampling(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    max_tokens: Annotated[int, Meta(ge=1)] = 16
+    n: Annotated[int, Meta(ge=1, le=128)] = 1
+    temperature: Annotated[float, Meta(ge=0)] = 1.0
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    seed: int | None = None
+    stop: str | list[str] | None = None
+    logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None  # how many alternatives to report
+    structured_outputs: StructuredOutputs | None = None
+
+
+class CompletionRequest(Sampling, kw_only=True):
+    model: str
+    prompt: str | list[int]
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False  # writes each token as "token_id:123"
+
+
+class Logprobs(Struct):
+    """From the distribution that was sampled: after temperature, top-p and any grammar."""
+
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float | None] | None] = []
+
+
+class CompletionChoice(Struct, kw_only=True):
+    index: int
+    text: str
+    finish_reason: str | None
+    token_ids: list[int] | None = None
+    logprobs: Logprobs | None = None
+
+
+class Usage(Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+
+
+class Completion(Struct, kw_only=True):
+    id: str
+    object: str = "text_completion"
+    created: int
+    model: str
+    choices: list[CompletionChoice]
+    usage: Usage
+
+
+def token_name(token_id: int) -> str:
+    return f"token_id:{token_id}"
+
+
+def token_id(name: str) -> int:
+    return int(name.removeprefix("token_id:"))

@@ -1,0 +1,114 @@
+"""A job's whole state, in one record, so that one compare-and-set commits a step."""
+
+import time
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+from millrace_schemas.codec import Stored
+from millrace_schemas.errors import Conflict
+from millrace_schemas.ledger import Ledger
+from millrace_schemas.messages import JudgeUsage, Policy
+
+Status = Literal["queued", "running", "paused", "succeeded", "failed", "cancelled"]
+
+MOVES: dict[Status, set[Status]] = {
+    "queued": {"running", "paused", "failed", "cancelled"},
+    "running": {"paused", "succeeded", "failed", "cancelled"},
+    "paused": {"queued", "cancelled"},
+    "succeeded": set(),
+    "failed": set(),
+    "cancelled": set(),
+}
+
+
+class Choice(Struct):
+    """A setting that the learner picked, and why."""
+
+    name: str
+    value: str | int | float
+    reason: str
+
+
+class Sample(Struct):
+    prompt: str
+    completion: str
+    reward: float | None
+
+
+class Evaluation(Struct, kw_only=True):
+    step: int
+    reward: float
+    count: int
+    stderr: float = 0.0
+    unscored: int = 0
+    parts: dict[str, float] = {}
+
+
+class EarlyStop(Struct):
+    """The learner's finding that more steps would teach nothing."""
+
+    reason: str
+    failed: bool
+
+
+class Job(Stored, kw_only=True):
+    # Fixed when the job is created.
+    id: str
+    name: str
+    spec: dict[str, Any]
+    train_tasks: str
+    eval_tasks: str
+    first_version: int  # step n is the version name@(first_version + n)
+    created_at: float = field(default_factory=time.time)
+
+    # Written by the gateway.
+    status: Status = "queued"
+    waiting_for: str | None = None
+    error: str | None = None
+    evals: list[Evaluation] = []
+    samples: dict[str, Sample] = {}  # "before" and "after", on the same held-out task
+    pinned: set[int] = set()  # steps that were promoted or that another job starts from
+    finished_at: float | None = None
+
+    # Written by the learner whose token is in `learner`.
+    learner: str | None = None
+    plan: list[Choice] = []
+    groups_per_step: int | None = None
+    step: int = 0
+    checkpoint: str | None = None
+    versions: dict[int, Policy]  # by step: those still kept
+    last_batch: int = 0  # groups that the last update settled, ties included
+    early_stop: EarlyStop | None = None
+
+    # Written by both.
+    ledger: Ledger = field(default_factory=Ledger)
+    judge_usage: JudgeUsage = field(default_factory=JudgeUsage)
+
+    @property
+    def active(self) -> bool:
+        return self.status in ("queued", "running")
+
+    @property
+    def ended(self) -> bool:
+        return not MOVES[self.status]
+
+    @property
+    def best_step(self) -> int | None:
+        """The step with the best held-out reward; on a tie, the later one, unless that tie is with step 0."""
+        if not self.evals:
+            return None
+        return max(self.evals, key=lambda each: (each.reward, each.step == 0, each.step)).step
+
+    def version_name(self, step: int) -> str:
+        return f"{self.name}@{self.first_version + step}"
+
+    def move(self, status: Status, error: str | None = None) -> None:
+        if status == self.status:
+            return
+        if status not in MOVES[self.status]:
+            raise Conflict(f"job {self.id} is {self.status}, so it cannot become {status}")
+        self.status, self.error, self.waiting_for = status, error, None
+        if self.ended:
+            self.ledger.cancel_pending()
+            self.finished_at = time.time()

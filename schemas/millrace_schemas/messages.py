@@ -1,0 +1,132 @@
+"""What travels between the stages."""
+
+import time
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+from millrace_schemas.codec import Stored
+
+Message = dict[str, Any]
+"""A chat message in OpenAI's shape, with `content` as a string or None."""
+
+
+class Task(Stored, kw_only=True):
+    """One prompt. `fields` are the row's columns: Python rewards get them; the model and RULER do not."""
+
+    messages: list[Message]
+    fields: dict[str, Any] = {}
+    origin: str = ""  # "train.csv line 14"
+
+
+class Policy(Struct, frozen=True):
+    """Weights to sample from: a base model, and perhaps an adapter's folder in the blob store."""
+
+    base_model: str
+    adapter: str | None = None
+
+    @property
+    def served_name(self) -> str:
+        # A folder is never written twice, so an engine's cache cannot serve old weights under it.
+        return self.adapter or self.base_model
+
+
+class Ticket(Struct, frozen=True):
+    """Names one group: the job's nth for training, or held-out task n at `eval_step`."""
+
+    job: str
+    index: int
+    eval_step: int | None = None
+
+    @property
+    def key(self) -> str:
+        return str(self.index) if self.eval_step is None else f"e{self.eval_step}-{self.index}"
+
+
+class Assignment(Stored, kw_only=True):
+    ticket: Ticket
+    task: Task
+
+
+class Turn(Struct):
+    """One call to the engine, in exactly the ids that went in and came out."""
+
+    prompt_ids: list[int]
+    sampled_ids: list[int]
+    logprobs: list[float]
+
+
+class Trajectory(Struct, kw_only=True):
+    """One attempt. With an `error` it is unscored: `reward` stays None, never 0."""
+
+    messages: list[Message]  # those after the task's own
+    turns: list[Turn] = []
+    finish: Literal["stop", "length", "truncated"] = "stop"  # truncated: the context ran out
+    reward: float | None = None
+    parts: dict[str, float] = {}  # each reward's own score, by label, before its weight
+    metrics: dict[str, float] = {}
+    reasons: dict[str, str] = {}
+    error: str | None = None
+
+    @property
+    def completion(self) -> str:
+        replies = [message for message in self.messages if message["role"] == "assistant"]
+        return (replies[-1].get("content") or "") if replies else ""
+
+
+class JudgeUsage(Struct):
+    calls: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+    def add(self, other: "JudgeUsage") -> None:
+        self.calls += other.calls
+        self.prompt_tokens += other.prompt_tokens
+        self.completion_tokens += other.completion_tokens
+
+
+class Group(Stored, kw_only=True):
+    """The attempts at one task, all sampled from `policy`, the job's version after `step` updates."""
+
+    ticket: Ticket
+    task: Task
+    policy: Policy | None = None
+    step: int = 0
+    trajectories: list[Trajectory] = []
+    judge_usage: JudgeUsage = field(default_factory=JudgeUsage)
+    error: str | None = None  # the whole group failed
+
+    @property
+    def cause(self) -> str | None:
+        """Why the group, or its first unscored attempt, has no reward."""
+        return self.error or next((each.error for each in self.trajectories if each.error), None)
+
+
+class NewVersion(Stored, kw_only=True):
+    job: str
+    step: int
+    policy: Policy
+
+
+class LoadRequest(Stored, kw_only=True):
+    policy: Policy
+
+
+class LoadReply(Stored, kw_only=True):
+    """Neither field is set while the weights are still loading."""
+
+    context_tokens: int | None = None
+    error: str | None = None
+
+
+class Event(Stored, kw_only=True):
+    kind: Literal["status", "plan", "step", "eval", "warning"]
+    message: str
+    data: dict[str, Any] = {}
+    time: float = field(default_factory=time.time)
+
+
+class DeadLetter(Stored, kw_only=True):
+    subject: str
+    cause: str
+    time: float = field(default_factory=time.time)

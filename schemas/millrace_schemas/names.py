@@ -1,0 +1,32 @@
+"""Names of stages, models and versions."""
+
+import re
+from typing import Literal, NamedTuple
+
+from millrace_schemas.errors import BadInput
+
+STAGES = ("gateway", "rollout", "judge", "learner", "inference")
+MODEL_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}"
+_VERSION = re.compile(rf"({MODEL_NAME})(?:@([0-9]{{1,12}}|latest))?")
+
+
+class VersionRef(NamedTuple):
+    """`name@12`, `name@latest`, or bare `name` (number None) for the promoted version."""
+
+    name: str
+    number: int | Literal["latest"] | None
+
+    @classmethod
+    def parse(cls, text: str) -> "VersionRef":
+        match = _VERSION.fullmatch(text)
+        if not match:
+            raise BadInput(f"{text!r} is not a version: write name, name@12 or name@latest")
+        name, number = match.groups()
+        if number is None:
+            return cls(name, None)
+        return cls(name, "latest" if number == "latest" else int(number))
+
+
+def names_a_version(base_model: str) -> bool:
+    """True where a job's `base_model` is an earlier version, not a hub name or a folder."""
+    return "@" in base_model and _VERSION.fullmatch(base_model) is not None

@@ -1,0 +1,67 @@
+"""Stored records other than the job's own."""
+
+import time
+
+from msgspec import Struct, field
+
+from millrace_schemas.codec import Stored
+from millrace_schemas.ledger import Outcome
+from millrace_schemas.messages import Group
+
+
+class Model(Stored, kw_only=True):
+    """A name. Each job under it owns a range of version numbers, so no number is ever reused."""
+
+    name: str
+    jobs: list[str] = []
+    next_version: int = 0
+    promotions: list[int] = []  # the last is the promoted version
+    created_at: float = field(default_factory=time.time)
+
+
+class Manifest(Stored, kw_only=True):
+    """Written after a checkpoint's other files. `parent` chains it to the one before."""
+
+    checkpoint: str
+    parent: str | None
+    step: int
+    groups: dict[int, Outcome]
+    metrics: dict[str, float]
+
+
+class Batch(Stored, kw_only=True):
+    """The groups behind one step, kept for reading."""
+
+    groups: list[Group]
+
+
+class TaskIndex(Stored, kw_only=True):
+    """Where each task of a task set starts in its file; the last offset is the file's size."""
+
+    offsets: list[int]
+
+
+class ApiKey(Stored, kw_only=True):
+    id: str
+    name: str
+    digest: str
+    created_at: float = field(default_factory=time.time)
+
+
+class Endpoint(Struct, frozen=True):
+    url: str
+    api_key: str
+
+
+class Presence(Stored, kw_only=True):
+    """A live process of some stage. The record expires unless it is renewed."""
+
+    stage: str
+    id: str
+    host: str
+    pid: int
+    endpoint: Endpoint | None = None
+
+
+class LeaseHolder(Stored, kw_only=True):
+    token: str

@@ -1,0 +1,1 @@
+"""Infrastructure that more than one stage needs."""

@@ -1,0 +1,197 @@
+"""The JetStream streams between the stages."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import msgspec
+import nats
+import structlog
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+from nats.js import api
+from nats.js.errors import NotFoundError, ServiceUnavailableError
+
+from millrace_schemas.codec import S, from_msgpack, to_msgpack
+from millrace_schemas.errors import BadInput, Unavailable, describe
+from millrace_schemas.messages import Assignment, DeadLetter, Event, Group, NewVersion, Ticket
+from millrace_services.blobs import Blobs
+
+T = TypeVar("T")
+log = structlog.get_logger()
+
+INLINE_BYTES = 256 * 1024
+REFERENCE_HEADER = "Millrace-Blob"
+CONNECT_SECONDS = 60
+OUTAGE_SECONDS = 30
+BROKER_AWAY = (
+    TimeoutError,
+    nats.errors.NoRespondersError,
+    nats.errors.OutboundBufferLimitError,
+    nats.errors.ConnectionReconnectingError,
+    nats.js.errors.NoStreamResponseError,
+    ServiceUnavailableError,
+)
+
+
+@dataclass(frozen=True)
+class Lane(Generic[S]):
+    """A stream and what it carries. With no `history`, a queue: a message stays until it is acked."""
+
+    name: str
+    kind: type[S]
+    history: int | None = None  # messages kept for each subject
+
+    @property
+    def stream(self) -> str:
+        return f"MILLRACE_{self.name.upper()}"
+
+    def subject(self, *tokens: str) -> str:
+        return ".".join(("millrace", self.name, *tokens))
+
+
+TASKS = Lane("tasks", Assignment)
+GROUPS = Lane("groups", Group)
+SCORED = Lane("scored", Group)
+EVALUATED = Lane("evaluated", Group)
+QUEUES = (TASKS, GROUPS, SCORED, EVALUATED)
+WEIGHTS = Lane("weights", NewVersion, history=1)
+EVENTS = Lane("events", Event, history=100_000)
+DEAD_LETTERS = Lane("dead", DeadLetter, history=1000)
+
+
+def result_lane(ticket: Ticket) -> Lane[Group]:
+    """Where a finished group goes: to the learner, or to the scheduler if it is held out."""
+    return SCORED if ticket.eval_step is None else EVALUATED
+
+
+async def patiently(call: Callable[[], Awaitable[T]]) -> T:
+    """Repeats a broker call through a short outage. The call must be safe to repeat."""
+    deadline = asyncio.get_running_loop().time() + OUTAGE_SECONDS
+    while True:
+        try:
+            return await call()
+        except BROKER_AWAY as error:
+            if asyncio.get_running_loop().time() > deadline:
+                raise Unavailable(f"the broker did not answer in {OUTAGE_SECONDS} s") from error
+            await asyncio.sleep(0.25)
+
+
+class Bus:
+    def __init__(self, client: Client, blobs: Blobs, ack_seconds: float) -> None:
+        self.client = client
+        self.js = client.jetstream(timeout=3)
+        self.ack_seconds = ack_seconds
+        self._blobs = blobs
+
+    @classmethod
+    async def connect(cls, url: str, blobs: Blobs, ack_seconds: float) -> "Bus":
+        bus = cls(await _connect(url), blobs, ack_seconds)
+        for lane in (*QUEUES, WEIGHTS, EVENTS, DEAD_LETTERS):
+            await bus.ensure_stream(
+                api.StreamConfig(
+                    name=lane.stream,
+                    subjects=[lane.subject(">")],
+                    retention=api.RetentionPolicy.LIMITS if lane.history else api.RetentionPolicy.WORK_QUEUE,
+                    discard=api.DiscardPolicy.OLD if lane.history else api.DiscardPolicy.NEW,
+                    max_msgs_per_subject=lane.history or -1,
+                )
+            )
+        return bus
+
+    async def ensure_stream(self, config: api.StreamConfig) -> None:
+        """Leaves an existing stream as it is, so that an operator's changes to it stand."""
+        try:
+            await patiently(lambda: self.js.stream_info(str(config.name)))
+        except NotFoundError:
+            await patiently(lambda: self.js.add_stream(config))
+
+    async def publish(self, lane: Lane[S], message: S, *tokens: str) -> None:
+        body, headers = to_msgpack(message), None
+        if len(body) > INLINE_BYTES:
+            reference = f"messages/{secrets.token_hex(16)}"
+            await self._blobs.put(reference, body)
+            body, headers = b"", {REFERENCE_HEADER: reference}
+        await patiently(lambda: self.js.publish(lane.subject(*tokens), body, headers=headers))
+
+    async def send(self, lane: Lane[S], ticket: Ticket, message: S) -> None:
+        """Queues a group's message under its ticket, so that `queued` can tell where the group is."""
+        await self.publish(lane, message, ticket.job, ticket.key)
+
+    async def emit(self, job: str, event: Event) -> None:
+        log.info(event.message, job=job, kind=event.kind)
+        await self.publish(EVENTS, event, job)
+
+    async def open(self, lane: Lane[S], delivery: Msg) -> S:
+        reference = (delivery.headers or {}).get(REFERENCE_HEADER)
+        return from_msgpack(await self._blobs.get(reference) if reference else delivery.data, lane.kind)
+
+    async def finish(self, delivery: Msg) -> None:
+        """Acks a queued message, and frees its blob if it travelled by reference."""
+        if reference := (delivery.headers or {}).get(REFERENCE_HEADER):
+            await delivery.ack_sync(timeout=3)
+            await self._blobs.delete(reference)
+        else:
+            await delivery.ack()
+
+    async def subjects(self, stream: str, prefix: str) -> set[str]:
+        """What follows `prefix` in each subject that holds a message."""
+        info = await patiently(lambda: self.js.stream_info(stream, subjects_filter=f"{prefix}.>"))
+        return {subject.removeprefix(f"{prefix}.") for subject in info.state.subjects or {}}
+
+    async def queued(self, lane: Lane[S], job: str) -> set[str]:
+        """The keys of the job's tickets that wait in this lane or are being worked on."""
+        return await self.subjects(lane.stream, lane.subject(job))
+
+    async def depth(self, lane: Lane[S]) -> int:
+        return (await patiently(lambda: self.js.stream_info(lane.stream))).state.messages
+
+    async def purge(self, lane: Lane[S], *tokens: str) -> None:
+        await patiently(lambda: self.js.purge_stream(lane.stream, subject=lane.subject(*tokens)))
+
+    async def read(self, lane: Lane[S], token: str, after: int = 0) -> AsyncIterator[tuple[int, S]]:
+        """The kept messages of one subject that follow sequence number `after`."""
+        while True:
+            request = b'{"seq": %d, "next_by_subj": "%s"}' % (after + 1, lane.subject(token).encode())
+            found = await self._stored_message(lane.stream, request)
+            if found is None:
+                return
+            after = found.seq
+            yield after, from_msgpack(found.data, lane.kind)
+
+    async def _stored_message(self, stream: str, request: bytes) -> "_StoredMessage | None":
+        # nats-py offers "next by subject" only as a direct get, which a lagging replica may answer.
+        subject = f"$JS.API.STREAM.MSG.GET.{stream}"
+        reply = await patiently(lambda: self.client.request(subject, request, timeout=3))
+        return msgspec.json.decode(reply.data, type=_StoredReply).message
+
+
+class _StoredMessage(msgspec.Struct):
+    seq: int
+    data: bytes
+
+
+class _StoredReply(msgspec.Struct):
+    message: _StoredMessage | None = None
+
+
+async def _connect(url: str) -> Client:
+    last_error = "no answer"
+
+    async def note(error: Exception) -> None:
+        nonlocal last_error
+        if describe(error) != last_error:
+            log.warning("broker connection", error=describe(error))
+        last_error = describe(error)
+
+    connecting = nats.connect(
+        url.split(","), error_cb=note, max_reconnect_attempts=-1, reconnect_time_wait=0.25, ping_interval=10
+    )
+    try:
+        return await asyncio.wait_for(connecting, CONNECT_SECONDS)
+    except TimeoutError as error:
+        raise Unavailable(f"cannot reach the broker at MILLRACE_NATS_URL: {last_error}") from error
+    except nats.errors.Error as error:
+        raise BadInput(f"the broker at MILLRACE_NATS_URL refused the connection: {error}") from error

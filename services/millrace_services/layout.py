@@ -1,0 +1,43 @@
+"""Where a job's files lie in the blob store."""
+
+from typing import NamedTuple
+
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS)
+
+
+class JobFiles(NamedTuple):
+    """Each folder holds one entry for each checkpoint, named by the checkpoint's id."""
+
+    job: str
+
+    @property
+    def root(self) -> str:
+        return f"jobs/{self.job}"
+
+    @property
+    def adapters(self) -> str:
+        return f"{self.root}/adapters"
+
+    @property
+    def optimizers(self) -> str:
+        return f"{self.root}/optimizers"
+
+    @property
+    def batches(self) -> str:
+        return f"{self.root}/batches"
+
+    @property
+    def manifests(self) -> str:
+        return f"{self.root}/manifests"
+
+
+def checkpoint_id(step: int, token: str) -> str:
+    """The token keeps a learner that lost its lease from overwriting its successor's files."""
+    return f"{step:08d}-{token}"
+
+
+def checkpoint_step(checkpoint: str) -> int | None:
+    digits = checkpoint.partition("-")[0]
+    return int(digits) if digits.isdigit() else None

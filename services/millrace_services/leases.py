@@ -1,0 +1,95 @@
+"""Jobs claimed by lease: at most one process of a stage works on each."""
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import structlog
+
+from millrace_schemas.errors import Unavailable
+from millrace_schemas.job import Job
+from millrace_schemas.records import LeaseHolder
+from millrace_services.stage import Stage
+from millrace_services.waiting import cancel_all, first_of, happened
+
+log = structlog.get_logger()
+LOOK_SECONDS = 1.0
+
+
+class Lease:
+    """Expires unless renewed. It saves wasted work; the job's compare-and-set is what keeps data safe."""
+
+    def __init__(self, stage: Stage, job: str) -> None:
+        self._leases = stage.state.leases
+        self._seconds = stage.settings.lease_seconds
+        self._key = f"{stage.name}-{job}"
+        self._holder = LeaseHolder(token=secrets.token_hex(6))
+
+    async def take(self) -> bool:
+        """Takes a free lease, or renews our own."""
+        holder, revision = await self._leases.entry(self._key)
+        if holder not in (None, self._holder):
+            return False
+        swapped = await self._leases.swap(self._key, self._holder, revision)
+        return swapped or await self._leases.get(self._key) == self._holder
+
+    async def keep(self) -> None:
+        """Returns once another process holds the lease."""
+        while True:
+            await asyncio.sleep(self._seconds / 4)
+            with contextlib.suppress(Unavailable):
+                if not await self.take():
+                    return
+
+    async def release(self) -> None:
+        with contextlib.suppress(TimeoutError, Unavailable):
+            async with asyncio.timeout(1):
+                if await self._leases.get(self._key) == self._holder:
+                    await self._leases.delete(self._key)
+
+
+async def claim_jobs(
+    stage: Stage,
+    wanted: Callable[[Job], bool],
+    work: Callable[[Job], Coroutine[Any, Any, None]],
+    limit: int | None = None,
+) -> None:
+    """Runs `work` on each wanted job, oldest first, for as long as this process holds its lease."""
+    held: dict[str, asyncio.Task[None]] = {}
+    ended: set[str] = set()
+    changed = asyncio.Event()
+    hints = await stage.state.jobs.on_write(changed.set)
+
+    async def hold(job: Job, lease: Lease) -> None:
+        try:
+            await first_of(work(job), lease.keep())
+        except Exception:
+            log.exception("dropped the job; it will be claimed again", job=job.id)
+            await asyncio.sleep(LOOK_SECONDS)
+        finally:
+            await lease.release()
+            del held[job.id]
+
+    async def look() -> None:
+        for job in sorted(await stage.state.jobs.all(skip=ended | set(held)), key=lambda job: job.created_at):
+            if not wanted(job):
+                if job.ended:
+                    ended.add(job.id)
+            elif (limit is None or len(held) < limit) and await (lease := Lease(stage, job.id)).take():
+                held[job.id] = asyncio.create_task(hold(job, lease))
+
+    async def keep_looking() -> None:
+        while True:
+            changed.clear()
+            with contextlib.suppress(Unavailable):
+                await look()
+            await happened(changed, LOOK_SECONDS)
+            await asyncio.sleep(0.02)
+
+    try:
+        await first_of(keep_looking(), stage.stopping.wait())
+    finally:
+        await cancel_all(held.values())
+        await hints.unsubscribe()

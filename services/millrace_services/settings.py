@@ -1,0 +1,48 @@
+"""Settings, read from MILLRACE_* environment variables."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+
+from millrace_schemas.errors import BadInput
+
+Positive = Annotated[float, msgspec.Meta(gt=0)]
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    home: str = "~/.millrace"
+    url: str | None = None
+    api_key: str | None = None
+    nats_url: str | None = None
+    store: str | None = None
+    host: str = "127.0.0.1"
+    port: Annotated[int, msgspec.Meta(ge=0, le=65535)] = 8640
+    trust_jobs: bool = False
+    lease_seconds: Annotated[float, msgspec.Meta(ge=1)] = 15.0
+    drain_seconds: Positive = 20.0
+    concurrency: Annotated[int, msgspec.Meta(ge=1)] = 128
+    engine_dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    engine_cache_gib: Positive | None = None
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+
+    @classmethod
+    def from_env(cls) -> "Settings":
+        values = {}
+        for field in msgspec.structs.fields(cls):
+            variable = f"MILLRACE_{field.name.upper()}"
+            if text := os.environ.get(variable):
+                try:
+                    values[field.name] = msgspec.convert(text, field.type, strict=False)
+                except msgspec.ValidationError as error:
+                    raise BadInput(f"{variable}={text}: {error}") from error
+        return cls(**values)
+
+    @property
+    def home_path(self) -> Path:
+        return Path(self.home).expanduser().absolute()
+
+    @property
+    def store_url(self) -> str:
+        return self.store or str(self.home_path / "store")

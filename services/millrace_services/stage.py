@@ -1,0 +1,105 @@
+"""What every stage's process starts from: connections, presence, and a clean stop."""
+
+import asyncio
+import contextlib
+import os
+import secrets
+import signal
+import socket
+import sys
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import structlog
+
+from millrace_schemas.codec import S
+from millrace_schemas.errors import BadInput, MillraceError, Unavailable
+from millrace_schemas.records import Endpoint, Presence
+from millrace_services.blobs import Blobs
+from millrace_services.bus import Bus, Lane
+from millrace_services.logs import configure_logs
+from millrace_services.settings import Settings
+from millrace_services.state import State
+from millrace_services.waiting import first_of
+from millrace_services.worker import Worker
+
+log = structlog.get_logger()
+
+
+@dataclass
+class Stage:
+    name: str
+    settings: Settings
+    blobs: Blobs
+    bus: Bus
+    state: State
+    id: str = field(default_factory=lambda: secrets.token_hex(6))
+    stopping: asyncio.Event = field(default_factory=asyncio.Event)
+    endpoint: Endpoint | None = None
+
+    @classmethod
+    async def connect(cls, name: str, settings: Settings) -> "Stage":
+        if not settings.nats_url:
+            raise BadInput("set MILLRACE_NATS_URL to your broker, or start everything with `millrace up`")
+        blobs = Blobs(settings.store_url)
+        bus = await Bus.connect(settings.nats_url, blobs, ack_seconds=settings.lease_seconds)
+        return cls(name, settings, blobs, bus, await State.open(bus, settings.lease_seconds))
+
+    async def work(
+        self,
+        lane: Lane[S],
+        handle: Callable[[S], Awaitable[None]],
+        give_up: Callable[[S, str], Awaitable[None]],
+    ) -> None:
+        """Serves a queue that all of this stage's processes share, until the stage stops."""
+        worker = Worker(self.bus, lane, handle, give_up, self.settings.concurrency)
+        await worker.run(self.stopping, self.settings.drain_seconds)
+
+    async def announce(self) -> None:
+        presence = Presence(
+            stage=self.name, id=self.id, host=socket.gethostname(), pid=os.getpid(), endpoint=self.endpoint
+        )
+        await self.state.presence.put(self.id, presence)
+
+    async def stay_present(self) -> None:
+        while True:
+            with contextlib.suppress(Unavailable):
+                await self.announce()
+            await asyncio.sleep(self.settings.lease_seconds / 4)
+
+
+Serve = Callable[[Stage], Coroutine[Any, Any, None]]
+
+
+def run_stage(name: str, serve: Serve, settings: Settings) -> NoReturn:
+    """Runs `serve` as this process's only work. SIGTERM and SIGINT set `stage.stopping`."""
+    configure_logs(name, settings.log_level)
+    status = 0
+    try:
+        asyncio.new_event_loop().run_until_complete(_run(name, serve, settings))
+    except MillraceError as error:
+        log.error(str(error))
+        status = 2 if isinstance(error, BadInput) else 1
+    except Exception:
+        log.exception("stage crashed")
+        status = 1
+    sys.stderr.flush()
+    # A thread in the middle of a long computation cannot be interrupted, and holds nothing worth keeping.
+    os._exit(status)
+
+
+async def _run(name: str, serve: Serve, settings: Settings) -> None:
+    stage = await Stage.connect(name, settings)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stage.stopping.set)
+
+    async def drain_deadline() -> None:
+        await stage.stopping.wait()
+        await asyncio.sleep(settings.drain_seconds + 3)
+
+    log.info("started", id=stage.id)
+    await first_of(serve(stage), stage.stay_present(), drain_deadline())
+    with contextlib.suppress(TimeoutError, Unavailable):
+        await asyncio.wait_for(stage.state.presence.delete(stage.id), 1)
+    log.info("stopped")

@@ -1,0 +1,144 @@
+"""Small records in JetStream KV, changed by compare-and-set."""
+
+import asyncio
+import random
+import re
+from collections.abc import Callable, Container
+from dataclasses import dataclass
+from typing import Generic
+
+from nats.aio.subscription import Subscription
+from nats.js import api
+from nats.js.errors import APIError, KeyNotFoundError, KeyWrongLastSequenceError
+from nats.js.kv import KeyValue
+
+from millrace_schemas.codec import S, from_json, to_json
+from millrace_schemas.errors import NotFound, Unavailable
+from millrace_schemas.job import Job
+from millrace_schemas.records import ApiKey, LeaseHolder, Model, Presence
+from millrace_services.bus import Bus, patiently
+
+WRONG_LAST_SEQUENCE = (10071, 10164)
+CONTENTION_TRIES = 200
+
+
+class Table(Generic[S]):
+    """A KV bucket of one kind of record. Any text is a valid key."""
+
+    def __init__(self, bus: Bus, name: str, bucket: KeyValue, kind: type[S]) -> None:
+        self._bus, self._name, self._bucket, self._kind = bus, name, bucket, kind
+
+    @classmethod
+    async def open(cls, bus: Bus, name: str, kind: type[S], ttl: float | None = None) -> "Table[S]":
+        """With `ttl`, a record vanishes that many seconds after it was last written."""
+        name = f"millrace_{name}"
+        await bus.ensure_stream(
+            api.StreamConfig(
+                name=f"KV_{name}",
+                subjects=[f"$KV.{name}.>"],
+                max_msgs_per_subject=1,
+                max_age=ttl,
+                duplicate_window=min(ttl or 120, 120),
+                discard=api.DiscardPolicy.NEW,
+                allow_rollup_hdrs=True,
+                deny_delete=True,
+            )
+        )
+        return cls(bus, name, await patiently(lambda: bus.js.key_value(name)), kind)
+
+    async def get(self, key: str) -> S | None:
+        return (await self.entry(key))[0]
+
+    async def require(self, key: str) -> S:
+        if (value := await self.get(key)) is None:
+            raise self._missing(key)
+        return value
+
+    async def entry(self, key: str) -> tuple[S | None, int]:
+        """The record, and the revision that `swap` needs."""
+        try:
+            entry = await patiently(lambda: self._bucket.get(_escape(key)))
+        except KeyNotFoundError as error:
+            return None, error.entry.revision if error.entry else 0
+        return from_json(entry.value or b"", self._kind), entry.revision or 0
+
+    async def all(self, skip: Container[str] = ()) -> list[S]:
+        keys = map(_unescape, await self._bus.subjects(f"KV_{self._name}", f"$KV.{self._name}"))
+        values = await asyncio.gather(*(self.get(key) for key in sorted(keys) if key not in skip))
+        return [value for value in values if value is not None]
+
+    async def put(self, key: str, value: S) -> None:
+        await patiently(lambda: self._bucket.put(_escape(key), to_json(value)))
+
+    async def swap(self, key: str, value: S, revision: int) -> bool:
+        """Writes only if the record is still at `revision`."""
+        try:
+            await patiently(lambda: self._bucket.update(_escape(key), to_json(value), last=revision))
+        except KeyWrongLastSequenceError:
+            return False
+        except APIError as error:
+            if error.err_code not in WRONG_LAST_SEQUENCE:
+                raise
+            return False
+        return True
+
+    async def change(self, key: str, edit: Callable[[S], object], create: Callable[[], S] | None = None) -> S:
+        """Applies `edit` to the newest record, in place, until the write wins.
+
+        A write can land while its reply is lost, so `edit` may meet its own result and must allow for that.
+        """
+        for _ in range(CONTENTION_TRIES):
+            value, revision = await self.entry(key)
+            before = None if value is None else to_json(value)
+            if value is None:
+                if create is None:
+                    raise self._missing(key)
+                value = create()
+            edit(value)
+            if to_json(value) == before or await self.swap(key, value, revision):
+                return value
+            await asyncio.sleep(random.uniform(0, 0.01))
+        raise Unavailable(f"{self._kind.__name__} {key} is changing too fast to update")
+
+    async def delete(self, key: str) -> None:
+        await patiently(lambda: self._bucket.delete(_escape(key)))
+
+    async def on_write(self, callback: Callable[[], object], key: str | None = None) -> Subscription:
+        """A hint that a record changed. Hints can be missed or come early, so also look now and then."""
+
+        async def notify(_: object) -> None:
+            callback()
+
+        subject = f"$KV.{self._name}.{'>' if key is None else _escape(key)}"
+        return await self._bus.client.subscribe(subject, cb=notify)
+
+    def _missing(self, key: str) -> NotFound:
+        return NotFound(f'there is no {self._kind.__name__.lower()} "{key}"')
+
+
+def _escape(key: str) -> str:
+    raw = key[:512].encode(errors="replace")
+    return re.sub(rb"[^A-Za-z0-9_-]", lambda match: b"=%02x" % match[0][0], raw).decode() or "=00"
+
+
+def _unescape(key: str) -> str:
+    return re.sub(rb"=(..)", lambda match: bytes([int(match[1], 16)]), key.encode()).decode()
+
+
+@dataclass(frozen=True)
+class State:
+    jobs: Table[Job]
+    models: Table[Model]
+    keys: Table[ApiKey]
+    leases: Table[LeaseHolder]
+    presence: Table[Presence]
+
+    @classmethod
+    async def open(cls, bus: Bus, lease_seconds: float) -> "State":
+        return cls(
+            jobs=await Table.open(bus, "jobs", Job),
+            models=await Table.open(bus, "models", Model),
+            keys=await Table.open(bus, "keys", ApiKey),
+            leases=await Table.open(bus, "leases", LeaseHolder, ttl=lease_seconds),
+            presence=await Table.open(bus, "presence", Presence, ttl=lease_seconds),
+        )

@@ -1,0 +1,33 @@
+"""Waits that end: on an event, a deadline, or the first of several tasks."""
+
+import asyncio
+import contextlib
+from collections.abc import Coroutine, Iterable
+from typing import Any
+
+
+async def happened(event: asyncio.Event, seconds: float) -> bool:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()
+    return event.is_set()
+
+
+async def cancel_all(tasks: Iterable[asyncio.Task[Any]]) -> None:
+    running = list(tasks)
+    # Some libraries swallow a cancellation that meets a finished wait, so ask until it holds.
+    while running := [task for task in running if not task.done()]:
+        for task in running:
+            task.cancel()
+        await asyncio.wait(running, timeout=2)
+
+
+async def first_of(*work: Coroutine[Any, Any, object]) -> None:
+    """Runs all until one returns or raises, then cancels the rest."""
+    tasks = [asyncio.create_task(each) for each in work]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        await cancel_all(tasks)
+    for task in done:
+        task.result()

@@ -1,0 +1,133 @@
+"""The one worker loop: pull, heartbeat, retry, dead-letter, drain."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Generic
+
+import nats
+import structlog
+from nats.aio.msg import Msg
+from nats.js import JetStreamContext, api
+from nats.js.errors import NotFoundError
+
+from millrace_schemas.codec import S, Unreadable
+from millrace_schemas.errors import Unavailable, describe
+from millrace_schemas.messages import DeadLetter
+from millrace_services.bus import DEAD_LETTERS, Bus, Lane, patiently
+from millrace_services.waiting import cancel_all, first_of
+
+log = structlog.get_logger()
+
+MAX_DELIVERIES = 6
+PULL_SECONDS = 2
+CAUSE_CHARACTERS = 4000
+
+
+@dataclass
+class Worker(Generic[S]):
+    """Calls `handle` for each message of a queue, at least once, and acks when it returns.
+
+    A message that keeps failing, or keeps killing its worker, goes to the dead letters, and `give_up`
+    gets it with the cause. With `job`, only that job's messages are taken.
+    """
+
+    bus: Bus
+    lane: Lane[S]
+    handle: Callable[[S], Awaitable[None]]
+    give_up: Callable[[S, str], Awaitable[None]]
+    concurrency: int
+    job: str | None = None
+    retry_seconds: float = 0.5
+
+    async def run(self, stop: asyncio.Event | None = None, drain_seconds: float = 0) -> None:
+        """Works until `stop` or cancellation. Work unfinished after the drain goes back to the queue."""
+        working: set[asyncio.Task[None]] = set()
+        try:
+            await first_of(self._pull(working), (stop or asyncio.Event()).wait())
+            if working:
+                await asyncio.wait(working, timeout=drain_seconds)
+        finally:
+            await cancel_all(working)
+
+    async def _pull(self, working: set[asyncio.Task[None]]) -> None:
+        while True:
+            try:
+                subscription = await self._subscribe()
+                try:
+                    await self._pull_from(subscription, working)
+                finally:
+                    await subscription.unsubscribe()
+            except (nats.errors.Error, Unavailable) as error:
+                log.warning("cannot pull", lane=self.lane.name, error=describe(error))
+                await asyncio.sleep(1)
+
+    async def _pull_from(
+        self, subscription: JetStreamContext.PullSubscription, working: set[asyncio.Task[None]]
+    ) -> None:
+        while True:
+            if len(working) >= self.concurrency:
+                await asyncio.wait(working, return_when=asyncio.FIRST_COMPLETED)
+                continue
+            # One at a time: a larger fetch holds its first message back until the batch fills.
+            with contextlib.suppress(TimeoutError):
+                for delivery in await subscription.fetch(1, timeout=PULL_SECONDS):
+                    task = asyncio.create_task(self._work(delivery))
+                    working.add(task)
+                    task.add_done_callback(working.discard)
+
+    async def _subscribe(self) -> JetStreamContext.PullSubscription:
+        durable = self.job or self.lane.name
+        config = api.ConsumerConfig(
+            durable_name=durable,
+            filter_subject=self.lane.subject(self.job, ">") if self.job else None,
+            ack_policy=api.AckPolicy.EXPLICIT,
+            ack_wait=self.bus.ack_seconds,
+            max_ack_pending=-1,
+        )
+        await patiently(lambda: self.bus.js.add_consumer(self.lane.stream, config))
+        return await self.bus.js.pull_subscribe_bind(durable, self.lane.stream)
+
+    async def _work(self, delivery: Msg) -> None:
+        try:
+            await first_of(self._settle(delivery), self._heartbeat(delivery))
+        except asyncio.CancelledError:
+            with contextlib.suppress(nats.errors.Error):
+                await delivery.nak()
+            raise
+        except Exception as error:
+            log.warning("left for redelivery", subject=delivery.subject, error=describe(error))
+
+    async def _heartbeat(self, delivery: Msg) -> None:
+        while True:
+            await asyncio.sleep(self.bus.ack_seconds / 4)
+            with contextlib.suppress(nats.errors.Error):
+                await delivery.in_progress()
+
+    async def _settle(self, delivery: Msg) -> None:
+        deliveries = delivery.metadata.num_delivered
+        message: S | None = None
+        try:
+            message = await self.bus.open(self.lane, delivery)
+            if deliveries > MAX_DELIVERIES:
+                raise Unavailable(f"{MAX_DELIVERIES} workers stopped while they held this message")
+            await self.handle(message)
+        except Exception as error:
+            cause = describe(error)[-CAUSE_CHARACTERS:]
+            log.warning("work failed", subject=delivery.subject, delivery=deliveries, exc_info=True)
+            if deliveries < MAX_DELIVERIES and not isinstance(error, Unreadable):
+                await delivery.nak(delay=self.retry_seconds * 2 ** (deliveries - 1))
+                return
+            letter = DeadLetter(subject=delivery.subject, cause=cause)
+            await self.bus.publish(DEAD_LETTERS, letter, self.lane.name)
+            if message is not None:
+                await self.give_up(message, cause)
+        await self.bus.finish(delivery)
+
+
+async def forget_job(bus: Bus, lane: Lane[S], job: str) -> None:
+    """Drops what a finished job left in a queue, and its consumer if it had one."""
+    await bus.purge(lane, job, ">")
+    with contextlib.suppress(NotFoundError):
+        await patiently(lambda: bus.js.delete_consumer(lane.stream, job))

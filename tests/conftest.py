@@ -1,0 +1,67 @@
+import socket
+import subprocess
+import time
+
+import pytest
+from hypothesis import settings
+
+from millrace.stack.nats_binary import find_nats_server
+from millrace_services.settings import Settings
+from millrace_services.stage import Stage
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+class Broker:
+    """A real nats-server on loopback."""
+
+    def __init__(self, folder):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port = probe.getsockname()[1]
+        self.folder = folder
+        self.url = f"nats://127.0.0.1:{self.port}"
+
+    def start(self):
+        binary = find_nats_server(Settings.from_env().home_path)
+        assert binary, "nats-server is missing; run `make setup`"
+        command = [binary, "-js", "-a", "127.0.0.1", "-p", str(self.port), "-sd", self.folder]
+        self.process = subprocess.Popen(command, stderr=subprocess.DEVNULL)
+        for _ in range(500):
+            with socket.socket() as probe:
+                if probe.connect_ex(("127.0.0.1", self.port)) == 0:
+                    return
+            time.sleep(0.02)
+        pytest.fail("nats-server did not start")
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+
+@pytest.fixture
+def broker(tmp_path):
+    broker = Broker(tmp_path / "nats")
+    broker.start()
+    yield broker
+    broker.kill()
+
+
+@pytest.fixture
+async def connect(broker, tmp_path):
+    """Connects any number of stages, in this process, to one broker and one store."""
+    stages = []
+
+    async def connect(name="test", **changes):
+        values = {"home": str(tmp_path), "nats_url": broker.url, "lease_seconds": 2, "trust_jobs": True}
+        stages.append(await Stage.connect(name, Settings(**values | changes)))
+        return stages[-1]
+
+    yield connect
+    for stage in stages:
+        await stage.bus.client.close()
+
+
+@pytest.fixture
+async def stage(connect):
+    return await connect()
