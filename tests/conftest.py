@@ -1,3 +1,4 @@
+import functools
 import socket
 import subprocess
 import time
@@ -65,3 +66,11 @@ async def connect(broker, tmp_path):
 @pytest.fixture
 async def stage(connect):
     return await connect()
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """Gives the folder of a tiny model of the named family."""
+    from tests.tiny_models import save_tiny_model
+
+    return functools.cache(lambda family="llama": save_tiny_model(tmp_path_factory.mktemp(family), family))

@@ -71,7 +71,7 @@ class InferenceClient:
     async def complete(
         self, policy: Policy, prompt_ids: list[int], sampling: Sampling, affinity: str = ""
     ) -> Completion:
-        """Samples replies, shortening `max_tokens` to fit. Equal `affinity` means the same replica's cache."""
+        """Samples replies, shortening `max_tokens` to fit. Equal `affinity` picks the same replica."""
 
         async def attempt(replica: Presence) -> Completion:
             context = await self._load(replica, policy)

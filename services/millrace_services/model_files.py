@@ -1,8 +1,23 @@
-"""Small files of a model, from a folder or the Hugging Face Hub."""
+"""A model's files, from a folder or the Hugging Face Hub."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from millrace_schemas.errors import BadInput, Unavailable, describe
+
+# Architectures whose attention we can replace, and whose logits are the output head and at most a soft cap.
+PREFIX_SHARING_TYPES = frozenset(
+    {"llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gemma", "gemma2", "gemma3", "gemma3_text"}
+)
+
+
+def cached_first(from_pretrained: Callable[..., Any], model: str, **options: Any) -> Any:
+    """Loads without the network where it can. Never runs code that comes with a model."""
+    try:
+        return from_pretrained(model, local_files_only=True, trust_remote_code=False, **options)
+    except (OSError, ValueError):
+        return from_pretrained(model, trust_remote_code=False, **options)
 
 
 def read_model_file(model: str, name: str) -> str | None:

@@ -1,0 +1,69 @@
+"""LoRA adapters, applied to spans of a batch so that several share one pass of the base model."""
+
+import json
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from millrace_schemas.errors import BadInput
+from millrace_services.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+
+UNSUPPORTED_OPTIONS = (
+    "use_dora",
+    "rank_pattern",
+    "alpha_pattern",
+    "modules_to_save",
+    "alora_invocation_tokens",
+)
+
+
+@dataclass(eq=False)
+class Adapter:
+    """With no matrices, the base model. A request keeps its adapter alive even after it is unloaded."""
+
+    matrices: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+
+class AdapterSwitch:
+    """Hooks every linear layer. Set `spans` before a pass to say which tokens use which adapter."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.spans: list[tuple[Adapter, slice]] = []
+        self._layers = {
+            name: each for name, each in model.named_modules() if isinstance(each, nn.Linear | Conv1D)
+        }
+        for layer in self._layers.values():
+            layer.register_forward_hook(self._add_low_rank)
+
+    def load(self, folder: Path) -> Adapter:
+        """Reads peft's format. Any tensor that fits no layer is an error, never skipped."""
+        config = json.loads((folder / ADAPTER_CONFIG).read_text())
+        if option := next((name for name in UNSUPPORTED_OPTIONS if config.get(name)), None):
+            raise BadInput(f"the adapter uses {option}, which this engine does not support")
+        scale = config["lora_alpha"] / (math.sqrt(config["r"]) if config.get("use_rslora") else config["r"])
+        tensors = load_file(folder / ADAPTER_WEIGHTS)
+        adapter = Adapter()
+        for name, layer in self._layers.items():
+            keys = [f"base_model.model.{name}.lora_{half}.weight" for half in "AB"]
+            if not all(key in tensors for key in keys):
+                continue
+            down_RI, up_OR = (tensors.pop(key) for key in keys)
+            weight: Tensor = layer.weight
+            shape = weight.T.shape if isinstance(layer, Conv1D) else weight.shape
+            if (up_OR.shape[0], down_RI.shape[1]) != shape:
+                raise BadInput(f"the adapter's {name} has the wrong shape for this base model")
+            adapter.matrices[layer] = (down_RI.T.to(weight, copy=True), (up_OR.T * scale).to(weight))
+        if tensors:
+            raise BadInput(f"the adapter's {next(iter(tensors))} matches no layer of this base model")
+        return adapter
+
+    def _add_low_rank(self, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        for adapter, span in self.spans:
+            if matrices := adapter.matrices.get(layer):
+                input_TI = inputs[0].reshape(-1, inputs[0].shape[-1])[span]
+                output.view(-1, output.shape[-1])[span].addmm_(torch.mm(input_TI, matrices[0]), matrices[1])

@@ -1,0 +1,74 @@
+"""Keeps a replica's weights current: loads what is announced or asked for, and drops what is not used."""
+
+import asyncio
+import tempfile
+from pathlib import Path
+
+import structlog
+from nats.aio.msg import Msg
+
+from millrace_inference.catalog import Catalog
+from millrace_schemas.codec import from_msgpack, to_msgpack
+from millrace_schemas.errors import describe
+from millrace_schemas.messages import LoadReply, LoadRequest, NewVersion, Policy
+from millrace_services.bus import WEIGHTS
+from millrace_services.inference_client import LOAD_POLL_SECONDS, load_subject
+from millrace_services.layout import ADAPTER_FILES
+from millrace_services.stage import Stage
+
+log = structlog.get_logger()
+ADAPTERS_KEPT = 8
+
+
+class WeightAgent:
+    def __init__(self, stage: Stage, catalog: Catalog) -> None:
+        self._stage, self._catalog = stage, catalog
+        self._loading: dict[Policy, asyncio.Task[LoadReply]] = {}
+        self._answering: set[asyncio.Task[None]] = set()
+
+    async def subscribe(self) -> None:
+        # A missed announcement costs nothing: the first caller that needs the version asks for it.
+        await self._stage.bus.client.subscribe(WEIGHTS.subject(">"), cb=self._on_announcement)
+        await self._stage.bus.client.subscribe(load_subject(self._stage.id), cb=self._on_request)
+
+    async def _on_announcement(self, message: Msg) -> None:
+        policy = from_msgpack(message.data, NewVersion).policy
+        if policy.base_model in self._catalog.served:
+            self._start_loading(policy)
+
+    async def _on_request(self, message: Msg) -> None:
+        async def answer() -> None:
+            loading = self._start_loading(from_msgpack(message.data, LoadRequest).policy)
+            await asyncio.wait([loading], timeout=LOAD_POLL_SECONDS)
+            await message.respond(to_msgpack(loading.result() if loading.done() else LoadReply()))
+
+        task = asyncio.create_task(answer())
+        self._answering.add(task)
+        task.add_done_callback(self._answering.discard)
+
+    def _start_loading(self, policy: Policy) -> asyncio.Task[LoadReply]:
+        if policy not in self._loading:
+            self._loading[policy] = asyncio.create_task(self._load(policy))
+        return self._loading[policy]
+
+    async def _load(self, policy: Policy) -> LoadReply:
+        try:
+            base = await self._catalog.load_base(policy.base_model)
+            if policy.adapter and policy.adapter not in self._catalog.served:
+                await self._load_adapter(policy.adapter, policy.base_model)
+            return LoadReply(context_tokens=base.engine.context_tokens)
+        except Exception as error:
+            log.warning("cannot load", policy=policy.served_name, error=describe(error))
+            return LoadReply(error=describe(error))
+        finally:
+            del self._loading[policy]
+
+    async def _load_adapter(self, adapter: str, base_model: str) -> None:
+        with tempfile.TemporaryDirectory(prefix="millrace-") as folder:
+            for name in ADAPTER_FILES:
+                content = await self._stage.blobs.get(f"{adapter}/{name}")
+                await asyncio.to_thread(Path(folder, name).write_bytes, content)
+            await self._catalog.load_adapter(adapter, Path(folder), base_model)
+        adapters = [name for name, served in self._catalog.served.items() if served.parent]
+        for name in adapters[:-ADAPTERS_KEPT]:
+            self._catalog.unload_adapter(name)

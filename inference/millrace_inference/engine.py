@@ -1,0 +1,160 @@
+"""One base model, and the thread that batches its requests continuously."""
+
+import contextlib
+import queue
+import random
+import threading
+from concurrent.futures import InvalidStateError
+from typing import Any
+
+import structlog
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, GradientCheckpointingLayer
+from transformers.utils.logging import disable_progress_bar
+
+from millrace_inference.adapters import Adapter, AdapterSwitch
+from millrace_inference.grammar import GrammarCompiler
+from millrace_inference.paged_runner import PagedRunner
+from millrace_inference.plain_runner import PlainRunner
+from millrace_inference.sampler import sample
+from millrace_inference.sequence import Sequence
+from millrace_schemas.completions import Sampling
+from millrace_schemas.errors import BadInput, MillraceError, describe
+from millrace_services.hardware import CoreShare, choose_dtype
+from millrace_services.model_files import PREFIX_SHARING_TYPES, cached_first
+from millrace_services.settings import Settings
+
+log = structlog.get_logger()
+
+CORES = torch.get_num_threads()
+SEQUENCES_PER_PASS = 256
+UNSTATED_CONTEXT = 2048
+
+
+class Engine:
+    def __init__(self, base_model: str, settings: Settings) -> None:
+        disable_progress_bar()
+        on_gpu = torch.cuda.is_available()
+        dtype = choose_dtype(settings.engine_dtype, torch.cuda.is_bf16_supported(False) if on_gpu else None)
+        model = cached_first(AutoModelForCausalLM.from_pretrained, base_model, dtype=dtype.value)
+        model.to("cuda" if on_gpu else "cpu").eval().requires_grad_(False)
+        self.tokenizer = cached_first(AutoTokenizer.from_pretrained, base_model)
+        self.base = Adapter()
+        self.switch = AdapterSwitch(model)
+        self.runner: PagedRunner | PlainRunner
+        if model.config.model_type in PREFIX_SHARING_TYPES:
+            cache_bytes = settings.engine_cache_gib and settings.engine_cache_gib * 2**30
+            self.runner = PagedRunner(model, self.switch, cache_bytes)
+        else:
+            self.runner = PlainRunner(model, self.switch)
+        stated = getattr(model.config.get_text_config(), "max_position_embeddings", UNSTATED_CONTEXT)
+        self.context_tokens: int = min(stated, self.runner.capacity)
+        self._vocabulary: int = model.get_input_embeddings().num_embeddings
+        self._end_tokens = _end_tokens(model, self.tokenizer)
+        self._grammars = GrammarCompiler(self.tokenizer, self._vocabulary, self._end_tokens)
+        self._cores = CoreShare(settings.home_path / "cores", CORES, torch.set_num_threads)
+        for layer in model.modules():
+            if isinstance(layer, GradientCheckpointingLayer) and not on_gpu:
+                layer.register_forward_pre_hook(self._cores.rebalance)
+        self._arrivals: queue.SimpleQueue[list[Sequence] | None] = queue.SimpleQueue()
+        threading.Thread(target=self._run, name=f"engine {base_model}", daemon=True).start()
+        log.info("loaded", model=base_model, dtype=dtype.value, why=dtype.reason, context=self.context_tokens)
+
+    def submit(self, adapter: Adapter, prompt: list[int], sampling: Sampling) -> list[Sequence]:
+        """Starts `sampling.n` replies. Call it from any thread, and wait on each one's `finished`."""
+        if not prompt or not 0 <= min(prompt) <= max(prompt) < self._vocabulary:
+            raise BadInput(f"the prompt needs at least one token, with ids from 0 to {self._vocabulary - 1}")
+        if len(prompt) + sampling.max_tokens > self.context_tokens:
+            raise BadInput(
+                f"the model's maximum context length is {self.context_tokens} tokens, but the prompt has "
+                f"{len(prompt)} and max_tokens is {sampling.max_tokens}"
+            )
+        seeds = [None if sampling.seed is None else f"{sampling.seed}/{each}" for each in range(sampling.n)]
+        sequences = [Sequence(adapter, sampling, list(prompt), random.Random(seed)) for seed in seeds]
+        if sampling.structured_outputs:
+            grammars = self._grammars.compile(sampling.structured_outputs.json, sampling.n)
+            for sequence, grammar in zip(sequences, grammars, strict=True):
+                sequence.grammar = grammar
+        self._arrivals.put(sequences)
+        return sequences
+
+    def text(self, sequence: Sequence) -> str:
+        """The reply, without its end token and cut at the first stop string."""
+        tokens = sequence.sampled
+        text: str = self._decode(tokens[:-1] if tokens[-1] in self._end_tokens else tokens)
+        return text[: min((text.index(stop) for stop in sequence.stop_strings if stop in text), default=None)]
+
+    def close(self) -> None:
+        """Ends the thread once the replies under way are finished."""
+        self._arrivals.put(None)
+
+    def _run(self) -> None:
+        while running := self._arrivals.get():
+            closing = False
+            with self._cores.busy(), torch.inference_mode():
+                while running:
+                    while not self._arrivals.empty():
+                        arrived = self._arrivals.get()
+                        closing |= arrived is None
+                        running = running + (arrived or [])
+                    running = self._step(running)
+            if closing:
+                return
+
+    def _step(self, running: list[Sequence]) -> list[Sequence]:
+        batch = running[:SEQUENCES_PER_PASS]
+        try:
+            logits, rows = self.runner.advance(batch)
+            if rows:
+                sample(logits, rows)
+            for sequence in rows:
+                self._finish_if_due(sequence)
+        except Exception as error:
+            log.exception("a pass failed")
+            self.runner.reset()  # slots may have been handed out and never filled
+            for sequence in batch:
+                with contextlib.suppress(InvalidStateError):
+                    sequence.finished.set_exception(MillraceError(describe(error)))
+        unfinished = []
+        for sequence in running:
+            if sequence.finished.done():
+                self.runner.release(sequence)
+            else:
+                unfinished.append(sequence)
+        return unfinished
+
+    def _finish_if_due(self, sequence: Sequence) -> None:
+        with contextlib.suppress(InvalidStateError):  # the caller gave up
+            try:
+                if self._has_stopped(sequence):
+                    sequence.finished.set_result("stop")
+                elif len(sequence.logprobs) >= sequence.sampling.max_tokens:
+                    sequence.finished.set_result("length")
+            except BadInput as error:
+                sequence.finished.set_exception(error)
+
+    def _has_stopped(self, sequence: Sequence) -> bool:
+        if sequence.tokens[-1] in self._end_tokens:
+            return True
+        if sequence.grammar:
+            sequence.grammar.advance(sequence.tokens[-1])
+            if sequence.grammar.complete:
+                return True
+        if not (stops := sequence.stop_strings):
+            return False
+        # A token is at least a byte, so a stop string that just ended lies within this many.
+        tail = self._decode(sequence.sampled[-max(len(stop.encode()) for stop in stops) - 1 :])
+        return any(stop in tail for stop in stops)
+
+    def _decode(self, tokens: list[int]) -> str:
+        return str(self.tokenizer.backend_tokenizer.decode(tokens, skip_special_tokens=True))
+
+
+def _end_tokens(model: Any, tokenizer: Any) -> set[int]:
+    """The only thing taken from generation_config.json: its sampling defaults would bias training."""
+    stated = model.generation_config.eos_token_id
+    return {
+        token
+        for token in [*(stated if isinstance(stated, list) else [stated]), tokenizer.eos_token_id]
+        if token is not None
+    }

@@ -1,0 +1,69 @@
+"""What this machine is good at, and how its cores are shared."""
+
+import contextlib
+import fcntl
+import secrets
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from millrace_schemas.job import Choice
+
+
+def choose_dtype(requested: str, gpu_has_bf16: bool | None) -> Choice:
+    """`gpu_has_bf16` is None where there is no GPU."""
+    if requested != "auto":
+        return Choice("dtype", requested, "as set")
+    device, fast = ("CPU", _cpu_has_bf16()) if gpu_has_bf16 is None else ("GPU", gpu_has_bf16)
+    if fast:
+        return Choice("dtype", "bfloat16", f"this {device} has bfloat16 instructions")
+    return Choice("dtype", "float32", f"this {device} has no fast bfloat16")
+
+
+def _cpu_has_bf16() -> bool:
+    try:
+        flags = set(Path("/proc/cpuinfo").read_text().split())
+    except OSError:
+        return False
+    return bool(flags & {"amx_bf16", "avx512_bf16"})
+
+
+class CoreShare:
+    """Splits a machine's cores among the threads that are computing right now, in any process.
+
+    One that computes alone gets every core. Being busy is a lock on a file, which a kill releases.
+    """
+
+    def __init__(self, folder: Path, cores: int, set_threads: Callable[[int], object]) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._folder, self._cores, self._set_threads = folder, cores, set_threads
+        self._own = folder / secrets.token_hex(6)
+        self._threads = 0
+
+    @contextlib.contextmanager
+    def busy(self) -> Iterator[None]:
+        with self._own.open("w") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            try:
+                self.rebalance()
+                yield
+            finally:
+                self._own.unlink(missing_ok=True)
+
+    def rebalance(self, *_hook_arguments: object) -> None:
+        """Cheap enough to call before every layer, from the thread that computes."""
+        others = sum(_is_locked(path) for path in self._folder.iterdir() if path != self._own)
+        threads = max(1, self._cores // (1 + others))
+        if threads != self._threads:
+            self._set_threads(threads)
+            self._threads = threads
+
+
+def _is_locked(path: Path) -> bool:
+    try:
+        with path.open() as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False
