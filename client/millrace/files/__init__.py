@@ -1,0 +1,1 @@
+"""Users' files: the job file, data rows, and the tasks made from them."""

@@ -1,0 +1,22 @@
+"""Column names: `Customer Message`, `customer_message` and `customerMessage` are one column."""
+
+import re
+from collections.abc import Collection
+from functools import lru_cache
+
+
+def plain_name(header: str) -> str:
+    return "_".join(header.lower().split())
+
+
+@lru_cache(maxsize=4096)
+def _letters(name: str) -> str:
+    return re.sub(r"[\s_-]+", "", name).casefold()
+
+
+def find_column(wanted: str, columns: Collection[str]) -> str | None:
+    """The column of exactly that name, else one that differs only in case and spacing."""
+    if wanted in columns:
+        return wanted
+    letters = _letters(wanted)
+    return next((column for column in columns if _letters(column) == letters), None)

@@ -1,0 +1,73 @@
+"""Rows of CSV and TSV. Every cell stays the string that was typed."""
+
+import csv
+from collections import Counter
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import Any
+
+from millrace.files.columns import plain_name
+from millrace.files.table_layout import find_layout
+from millrace_schemas.errors import BadInput
+
+
+def table_rows(lines: Iterator[str], name: str, usual: str) -> Iterator[tuple[dict[str, Any], str]]:
+    csv.field_size_limit(2**31 - 1)  # the default refuses a cell of 128 KiB
+    head = list(islice(lines, 200))
+    delimiter, skipped, _ = find_layout(head, usual)
+    spaced = f"{delimiter} " in head[skipped]  # typed by hand as "text, label"
+    records = _records(chain(head[skipped:], lines), name, delimiter, skipped, spaced)
+    header, origin = next(records, ([], name))
+    names = _names(header, origin)
+    for cells, origin in records:
+        if len(names) > 1 and cells == header:  # files joined end to end
+            continue
+        if len(cells) < len(names) or any(cell.strip() for cell in cells[len(names) :]):
+            many = len(cells) > len(names)
+            fix = f"put quotes around a cell that holds {delimiter!r}" if many else "add the missing cells"
+            raise BadInput(
+                f"{origin}: {len(cells)} cell{'s' * (len(cells) != 1)}, but the header on line {skipped + 1} "
+                f"has {len(names)} ({', '.join(names)}); {fix}, or remove the line"
+            )
+        pairs = enumerate(zip(names, cells, strict=False), 1)
+        yield {key or f"column_{place}": cell for place, (key, cell) in pairs if key or cell}, origin
+
+
+def _records(
+    lines: Iterator[str], name: str, delimiter: str, skipped: int, spaced: bool
+) -> Iterator[tuple[list[str], str]]:
+    latest = ""
+
+    def remembered() -> Iterator[str]:
+        nonlocal latest
+        for line in lines:
+            latest = line
+            yield line
+
+    reader = csv.reader(remembered(), delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    while True:
+        start = reader.line_num + 1
+        origin = f"{name} line {skipped + start}"
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            if delimiter != "\t" or reader.line_num != start or latest.count('"') % 2:
+                raise BadInput(
+                    f"{origin}: a cell that opens with a quote does not end with one; "
+                    'close it, and write a quote inside it as ""'
+                ) from error
+            cells = latest.rstrip("\n").split("\t")  # much TSV is written with no quoting at all
+        if any(cell.strip() for cell in cells):
+            yield cells, origin
+
+
+def _names(header: list[str], origin: str) -> list[str]:
+    typed = [cell.strip() for cell in header]
+    while typed and not typed[-1]:
+        typed.pop()
+    if repeated := next((each for each, count in Counter(typed).items() if each and count > 1), None):
+        raise BadInput(f'{origin}: two columns are called "{repeated}"; rename one')
+    counts = Counter(map(plain_name, typed))
+    return [plain_name(each) if counts[plain_name(each)] == 1 else each for each in typed]
