@@ -1,0 +1,30 @@
+BIN := .venv/bin
+
+.DEFAULT_GOAL := help
+.NOTPARALLEL:
+.PHONY: help setup demo test lint check bench
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-6s  %s\n", $$1, $$2 }' Makefile
+
+setup: ## Create .venv, and install Millrace and nats-server
+	@scripts/setup.sh
+
+demo: setup ## Train a small model on a generated example, in build/demo
+	@test -f build/demo/job.toml || $(BIN)/millrace init build/demo
+	$(BIN)/millrace train build/demo/job.toml
+
+test: setup ## Run the tests; ARGS go to pytest
+	$(BIN)/pytest $(ARGS)
+
+lint: setup ## Check style, formatting, types and the import rules
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+check: lint test ## Run all that CI runs
+
+bench: setup ## Measure throughput beside TRL; ARGS go to the benchmark
+	@scripts/setup.sh bench
+	$(BIN)/python benchmarks/throughput.py $(ARGS)
