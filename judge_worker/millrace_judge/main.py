@@ -1,0 +1,79 @@
+"""The judge worker: a group in, a scored group out."""
+
+import asyncio
+import contextlib
+from dataclasses import dataclass, field
+
+from millrace_judge.panel import Panel
+from millrace_schemas.errors import Unavailable
+from millrace_schemas.job_spec import JobSpec
+from millrace_schemas.messages import Group
+from millrace_services.bus import GROUPS, result_lane
+from millrace_services.stage import Stage
+from millrace_services.waiting import cancel_all, first_of
+
+SWEEP_SECONDS = 2
+
+
+@dataclass
+class _OpenJob:
+    panel: Panel
+    scoring: set[asyncio.Task[None]] = field(default_factory=set)
+
+
+class JudgeWorker:
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
+        self._jobs: dict[str, _OpenJob] = {}
+
+    async def handle(self, group: Group) -> None:
+        job = await self._stage.state.jobs.get(group.ticket.job)
+        if job is None or job.ended:
+            return
+        if job.id not in self._jobs:
+            self._jobs[job.id] = _OpenJob(Panel(JobSpec.model_validate(job.spec).rewards, self._stage))
+        open_job = self._jobs[job.id]
+        scoring = asyncio.create_task(open_job.panel.score(group))
+        open_job.scoring.add(scoring)
+        try:
+            await asyncio.wait([scoring])
+        finally:
+            open_job.scoring.discard(scoring)
+            await cancel_all([scoring])
+        if not scoring.cancelled():  # by the sweep: the job has ended
+            scoring.result()
+            await self._send(group)
+
+    async def give_up(self, group: Group, cause: str) -> None:
+        group.error = cause
+        await self._send(group)
+
+    async def sweep(self) -> None:
+        """Stops spending a judge's tokens, and keeping processes, for jobs that have ended."""
+        while True:
+            await asyncio.sleep(SWEEP_SECONDS)
+            for job_id in list(self._jobs):
+                with contextlib.suppress(Unavailable):
+                    job = await self._stage.state.jobs.get(job_id)
+                    if job is None or job.ended:
+                        await self._forget(job_id)
+
+    async def close(self) -> None:
+        for job_id in list(self._jobs):
+            await self._forget(job_id)
+
+    async def _forget(self, job_id: str) -> None:
+        open_job = self._jobs.pop(job_id)
+        await cancel_all(open_job.scoring)
+        await open_job.panel.close()
+
+    async def _send(self, group: Group) -> None:
+        await self._stage.bus.send(result_lane(group.ticket), group.ticket, group)
+
+
+async def serve(stage: Stage) -> None:
+    worker = JudgeWorker(stage)
+    try:
+        await first_of(stage.work(GROUPS, worker.handle, worker.give_up), worker.sweep())
+    finally:
+        await worker.close()

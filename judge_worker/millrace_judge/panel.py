@@ -1,0 +1,35 @@
+"""A job's rewards, sitting together on each of its groups."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from millrace_judge.python_reward import PythonScorer
+from millrace_judge.ruler.scorer import RulerScorer
+from millrace_judge.scores import Scorer, apply_scores
+from millrace_schemas.job_spec import Reward
+from millrace_schemas.messages import Group
+from millrace_services.stage import Stage
+
+SCORERS: dict[str, Callable[[Any, Stage], Scorer]] = {
+    "python": PythonScorer,
+    "ruler": RulerScorer,
+}
+
+
+class Panel:
+    def __init__(self, rewards: Sequence[Reward], stage: Stage) -> None:
+        self._rewards = rewards
+        self._scorers = [SCORERS[reward.type](reward, stage) for reward in rewards]
+
+    async def score(self, group: Group) -> None:
+        """Scores the group in place. What failed before it came here stays as it is."""
+        attempts = [each for each in group.trajectories if each.error is None]
+        if group.error or not attempts:
+            return
+        by_reward = await asyncio.gather(*(scorer.score(group, attempts) for scorer in self._scorers))
+        for attempt, *scores in zip(attempts, *by_reward, strict=True):
+            apply_scores(attempt, list(zip(self._rewards, scores, strict=True)))
+
+    async def close(self) -> None:
+        await asyncio.gather(*(scorer.close() for scorer in self._scorers))

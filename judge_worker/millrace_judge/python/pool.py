@@ -1,0 +1,107 @@
+"""The processes of one reward: one while calls are quick, more while they wait, none when idle."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+
+from millrace_judge.python.process import ProcessLost, RewardProcess
+from millrace_judge.python.wire import Result
+from millrace_schemas.errors import BadInput
+from millrace_schemas.job_spec import PythonReward
+from millrace_schemas.messages import Task, Trajectory
+from millrace_services.waiting import happened
+
+MOST_PROCESSES = 8
+ASYNC_CALLS = 64  # at once, in one process
+GROW_AFTER_SECONDS = 0.05
+IDLE_SECONDS = 120
+IMPORT_SECONDS = 120
+IMPORT_RETRY_SECONDS = 10
+
+
+@dataclass(eq=False)
+class _Member:
+    process: RewardProcess
+    calls: int = 0
+    reserved: bool = False
+    idle_timer: asyncio.TimerHandle | None = None
+
+    def has_room(self, alone: bool) -> bool:
+        loaded = self.process.loaded
+        if not loaded or self.reserved:
+            return False
+        return self.calls < (ASYNC_CALLS if loaded.is_async and not alone else 1)
+
+
+class RewardPool:
+    def __init__(self, reward: PythonReward) -> None:
+        self._reward = reward
+        self._members: list[_Member] = []
+        self._line = asyncio.Lock()  # only the first in line watches for room
+        self._freed = asyncio.Event()
+        self._import_failure: tuple[str, float] | None = None
+
+    async def call(self, task: Task, attempt: Trajectory) -> Result:
+        """Raises BadInput if the function cannot be imported, ProcessLost if it hangs or crashes."""
+        try:
+            return await self._call(task, attempt, alone=False)
+        except ProcessLost as lost:
+            if not lost.shared:
+                raise
+        return await self._call(task, attempt, alone=True)
+
+    async def close(self) -> None:
+        await asyncio.gather(*(member.process.close() for member in self._members))
+
+    async def _call(self, task: Task, attempt: Trajectory, alone: bool) -> Result:
+        member = await self._take(alone)
+        try:
+            if not member.process.loaded:
+                await self._start(member.process)
+            return await member.process.call(task, attempt)
+        finally:
+            member.calls -= 1
+            member.reserved = False
+            if not member.calls and member.process.alive:
+                member.idle_timer = asyncio.get_running_loop().call_later(IDLE_SECONDS, member.process.kill)
+            self._freed.set()
+
+    async def _take(self, alone: bool) -> _Member:
+        async with self._line:
+            stalled = False
+            while not (member := self._find(alone, stalled)):
+                self._freed.clear()
+                stalled = not await happened(self._freed, GROW_AFTER_SECONDS)
+        member.calls += 1
+        member.reserved = alone
+        if member.idle_timer:
+            member.idle_timer.cancel()
+        return member
+
+    def _find(self, alone: bool, stalled: bool) -> _Member | None:
+        self._members = [member for member in self._members if member.process.alive]
+        if member := next((member for member in self._members if member.has_room(alone)), None):
+            return member
+        if self._import_failure and time.monotonic() < self._import_failure[1]:
+            if self._members:
+                return None
+            raise BadInput(self._import_failure[0])
+        none_starting = all(member.process.loaded for member in self._members)
+        if not self._members or (stalled and none_starting and len(self._members) < MOST_PROCESSES):
+            self._members.append(_Member(RewardProcess(self._reward)))
+            return self._members[-1]
+        return None
+
+    async def _start(self, process: RewardProcess) -> None:
+        seconds = max(IMPORT_SECONDS, self._reward.timeout)
+        try:
+            await asyncio.wait_for(process.start(), seconds)
+        except (BadInput, TimeoutError) as error:
+            # Remembered, so that a broken file costs one process and not one for each attempt.
+            cause = str(error) or f"{self._reward.function} did not import in {seconds:g} s"
+            self._import_failure = cause, time.monotonic() + IMPORT_RETRY_SECONDS
+            raise BadInput(cause) from error
+        finally:
+            if not process.loaded:
+                await process.close()
+            self._freed.set()

@@ -1,0 +1,1 @@
+"""RULER: a language model scores attempts, with no labels and no reward code."""

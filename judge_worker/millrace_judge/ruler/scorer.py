@@ -1,0 +1,52 @@
+"""The `ruler` reward: picks the judge and the mode, and asks about each distinct attempt once."""
+
+import asyncio
+
+from millrace_judge.ruler.endpoint import EndpointJudge
+from millrace_judge.ruler.judge import Judge
+from millrace_judge.ruler.listwise import judge_listwise
+from millrace_judge.ruler.logprob import judge_by_logprob
+from millrace_judge.ruler.quoting import Transcript, transcript
+from millrace_judge.ruler.served import ServedJudge
+from millrace_judge.ruler.verdicts import VerdictCache, digest
+from millrace_judge.scores import Score
+from millrace_schemas.errors import MillraceError
+from millrace_schemas.job_spec import RulerReward
+from millrace_schemas.messages import Group, Trajectory
+from millrace_services.stage import Stage
+
+NOTHING_TO_COMPARE = Score(0.5, reason="All attempts are the same, so the judge was not asked.")
+
+
+class RulerScorer:
+    def __init__(self, reward: RulerReward, stage: Stage) -> None:
+        self._rubric = reward.rubric
+        self._listwise = reward.mode == "listwise" or (reward.mode == "auto" and bool(reward.base_url))
+        self._judge: Judge = (
+            EndpointJudge(reward, stage.settings.trust_jobs)
+            if reward.base_url
+            else ServedJudge(reward, stage)
+        )
+        self._cache = VerdictCache(stage.bus, digest(reward.base_url, reward.model, reward.context_tokens))
+
+    async def score(self, group: Group, attempts: list[Trajectory]) -> list[Score]:
+        transcripts = [transcript(attempt.messages) for attempt in attempts]
+        distinct = list(dict.fromkeys(transcripts))
+        if len(distinct) == 1 and group.ticket.eval_step is None:
+            return [NOTHING_TO_COMPARE] * len(attempts)
+        calls = [distinct] if self._listwise else [[each] for each in distinct]
+        answers = await asyncio.gather(*(self._ask(group, call) for call in calls))
+        scores = dict(zip(distinct, (score for answer in answers for score in answer), strict=True))
+        return [scores[each] for each in transcripts]
+
+    async def close(self) -> None:
+        await self._judge.close()
+
+    async def _ask(self, group: Group, attempts: list[Transcript]) -> list[Score]:
+        mode = judge_listwise if self._listwise else judge_by_logprob
+        task = transcript(group.task.messages)
+        try:
+            verdicts = await mode(self._judge, self._cache, self._rubric, task, attempts, group.judge_usage)
+        except MillraceError as error:
+            return [Score(error=str(error)) for _ in attempts]
+        return [Score(verdict.score, reason=verdict.reason) for verdict in verdicts]

@@ -1,0 +1,47 @@
+"""What a reward says about an attempt, and how several rewards add up."""
+
+import math
+from collections.abc import Sequence
+from typing import Protocol
+
+from msgspec import Struct
+
+from millrace_schemas.job_spec import Reward
+from millrace_schemas.messages import Group, Trajectory
+
+
+class Score(Struct):
+    """Has a `value` or an `error`, never both."""
+
+    value: float | None = None
+    error: str | None = None
+    reason: str | None = None
+    metrics: dict[str, float] = {}
+
+
+class Scorer(Protocol):
+    """One reward of one job. It is built from the reward's section and the stage."""
+
+    async def score(self, group: Group, attempts: list[Trajectory]) -> list[Score]:
+        """One score for each attempt, in order. Tokens spent are added to `group.judge_usage`."""
+
+    async def close(self) -> None: ...
+
+
+def apply_scores(trajectory: Trajectory, scores: Sequence[tuple[Reward, Score]]) -> None:
+    """Sets the weighted sum, unless a part that counts is missing: a partial sum would pass for a low one."""
+    total, causes = 0.0, []
+    for reward, score in scores:
+        if score.value is not None:
+            trajectory.parts[reward.label] = score.value
+            total += reward.weight * score.value
+        elif reward.weight:
+            causes.append(f"{reward.label}: {score.error}")
+        if reason := score.reason or score.error:
+            trajectory.reasons[reward.label] = reason
+        for name, value in score.metrics.items():
+            trajectory.metrics[f"{reward.label}.{name}" if name in trajectory.metrics else name] = value
+    if not math.isfinite(total):
+        causes.append("the weighted sum of the rewards overflows; make them smaller")
+    trajectory.reward = None if causes else total
+    trajectory.error = "\n".join(causes) or None
