@@ -70,6 +70,7 @@ class Job(Stored, kw_only=True):
     samples: dict[str, Sample] = {}  # "before" and "after", on the same held-out task
     pinned: set[int] = set()  # steps that were promoted or that another job starts from
     finished_at: float | None = None
+    tidied: bool = False  # its queues are cleared and its last event is out
 
     # Written by the learner whose token is in `learner`.
     learner: str | None = None
@@ -99,6 +100,16 @@ class Job(Stored, kw_only=True):
         if not self.evals:
             return None
         return max(self.evals, key=lambda each: (each.reward, each.step == 0, each.step)).step
+
+    def evals_due(self, every: int) -> list[int]:
+        """The periodic evaluations, step 0 included, whose version exists and whose result does not."""
+        return list(
+            range((self.evals[-1].step // every + 1) * every if self.evals else 0, self.step + 1, every)
+        )
+
+    def batch_limit(self, max_staleness: int) -> int:
+        """The most groups that one update settles: spares stand in for ties, but no step waits for ever."""
+        return (self.groups_per_step or 0) * min(2, max_staleness + 1)
 
     def version_name(self, step: int) -> str:
         return f"{self.name}@{self.first_version + step}"

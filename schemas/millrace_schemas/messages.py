@@ -1,6 +1,8 @@
 """What travels between the stages."""
 
 import time
+from collections import Counter
+from collections.abc import Collection
 from typing import Any, Literal
 
 from msgspec import Struct, field
@@ -100,6 +102,17 @@ class Group(Stored, kw_only=True):
     def cause(self) -> str | None:
         """Why the group, or its first unscored attempt, has no reward."""
         return self.error or next((each.error for each in self.trajectories if each.error), None)
+
+
+def nearly_all_failed(groups: Collection[Group]) -> str | None:
+    """Says so, with the commonest cause, where nine in ten attempts have no reward."""
+    causes: list[str | None] = []
+    for group in groups:
+        causes += [group.error or each.error for each in group.trajectories] or [group.error]
+    failures = Counter(filter(None, causes))
+    if not failures or failures.total() < 0.9 * len(causes):
+        return None
+    return f"{failures.total()} of {len(causes)} attempts got no score: {failures.most_common(1)[0][0]}"
 
 
 class NewVersion(Stored, kw_only=True):

@@ -13,7 +13,7 @@ class Model(Stored, kw_only=True):
     """A name. Each job under it owns a range of version numbers, so no number is ever reused."""
 
     name: str
-    jobs: list[str] = []
+    jobs: dict[str, int] = {}  # each job's first version, oldest job first
     next_version: int = 0
     promotions: list[int] = []  # the last is the promoted version
     created_at: float = field(default_factory=time.time)

@@ -1,0 +1,105 @@
+"""Routes for task sets, jobs, their events and their groups."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Annotated
+
+import msgspec
+from fastapi import APIRouter, Header, Query, Request, Response
+from fastapi.responses import StreamingResponse
+
+from millrace_gateway.jobs import create_job, job_view, move_job
+from millrace_gateway.task_sets import TaskSet
+from millrace_schemas.api import JobRequest, JobView, Listing, TaskSetView
+from millrace_schemas.codec import from_msgpack, to_json
+from millrace_schemas.errors import NotFound
+from millrace_schemas.records import Batch
+from millrace_services.bus import EVENTS
+from millrace_services.layout import JobFiles, checkpoint_step
+from millrace_services.stage import Stage
+from millrace_services.waiting import happened
+
+PING_SECONDS = 1
+
+
+def job_routes(stage: Stage) -> APIRouter:
+    router = APIRouter(prefix="/v1")
+    jobs = stage.state.jobs
+
+    @router.post("/task_sets")
+    async def upload_tasks(request: Request) -> TaskSetView:
+        """The body is JSON Lines: `{"messages": [...], "fields": {...}}` for each task."""
+        tasks = await TaskSet.store(stage.blobs, request.stream())
+        return TaskSetView(id=tasks.id, count=len(tasks))
+
+    @router.post("/jobs")
+    async def start_job(request: JobRequest) -> JobView:
+        return job_view(await create_job(stage, request))
+
+    @router.get("/jobs")
+    async def list_jobs() -> Listing[JobView]:
+        newest_first = sorted(await jobs.all(), key=lambda job: -job.created_at)
+        return Listing(data=[job_view(job) for job in newest_first])
+
+    @router.get("/jobs/{id}")
+    async def get_job(id: str) -> JobView:
+        return job_view(await jobs.require(id))
+
+    @router.post("/jobs/{id}/pause")
+    async def pause_job(id: str) -> JobView:
+        return job_view(await move_job(stage, id, "paused"))
+
+    @router.post("/jobs/{id}/resume")
+    async def resume_job(id: str) -> JobView:
+        return job_view(await move_job(stage, id, "queued"))
+
+    @router.post("/jobs/{id}/cancel")
+    async def cancel_job(id: str) -> JobView:
+        return job_view(await move_job(stage, id, "cancelled"))
+
+    @router.get("/jobs/{id}/events")
+    async def stream_events(
+        id: str, follow: bool = True, last_event_id: Annotated[int, Header(ge=0, lt=2**62)] = 0
+    ) -> StreamingResponse:
+        """Server-sent events from the first, or from after `Last-Event-ID`, until the job ends or is paused."""
+        await jobs.require(id)
+        return StreamingResponse(_events(stage, id, last_event_id, follow), media_type="text/event-stream")
+
+    @router.get("/jobs/{id}/groups")
+    async def read_groups(id: str, step: Annotated[int | None, Query(ge=1)] = None) -> Response:
+        """The groups behind one recent step, by default the last, with each reward and reason."""
+        job = await jobs.require(id)
+        folder, step = JobFiles(job.id).batches, step or job.step
+        names = [
+            name for name in await stage.blobs.names(folder) if checkpoint_step(name) == step <= job.step
+        ]
+        if not names:
+            raise NotFound(f"job {id} holds no groups for step {step}")
+        batch = from_msgpack(await stage.blobs.get(f"{folder}/{names[0]}"), Batch)
+        return Response(
+            msgspec.json.encode({"object": "list", "data": batch.groups}), media_type="application/json"
+        )
+
+    return router
+
+
+async def _events(stage: Stage, id: str, after: int, follow: bool) -> AsyncIterator[bytes]:
+    written = asyncio.Event()
+
+    async def notify(_: object) -> None:
+        written.set()
+
+    hints = await stage.bus.client.subscribe(EVENTS.subject(id), cb=notify)
+    try:
+        while not stage.stopping.is_set():
+            written.clear()
+            job = await stage.state.jobs.get(id)
+            async for sequence, event in stage.bus.read(EVENTS, id, after):
+                after = sequence
+                yield b"id: %d\ndata: %s\n\n" % (sequence, to_json(event))
+            if not follow or job is None or job.tidied or job.status == "paused":
+                return
+            yield b": ping\n\n"
+            await happened(written, 0.05 if job.ended else PING_SECONDS)
+    finally:
+        await hints.unsubscribe()

@@ -1,0 +1,47 @@
+"""The gateway stage."""
+
+import asyncio
+
+import structlog
+from fastapi import FastAPI
+
+from millrace_gateway.chat_routes import chat_routes
+from millrace_gateway.job_routes import job_routes
+from millrace_gateway.keys import RequireKey, key_routes
+from millrace_gateway.model_routes import model_routes
+from millrace_gateway.scheduler import Scheduler, needs_a_scheduler
+from millrace_gateway.status_routes import status_routes
+from millrace_schemas.errors import BadInput
+from millrace_services.http_server import answer_errors_as_openai, http_url, listen, serve_http
+from millrace_services.inference_client import InferenceClient
+from millrace_services.leases import claim_jobs
+from millrace_services.stage import Stage
+
+log = structlog.get_logger()
+SERVING_PATIENCE_SECONDS = 30
+
+
+def create_app(stage: Stage, inference: InferenceClient) -> FastAPI:
+    app = FastAPI(title="Millrace", docs_url=None, redoc_url=None)
+    app.include_router(chat_routes(stage, inference))
+    for routes in (job_routes, model_routes, key_routes, status_routes):
+        app.include_router(routes(stage))
+    app.add_middleware(RequireKey, stage=stage)
+    answer_errors_as_openai(app)
+    return app
+
+
+async def serve(stage: Stage) -> None:
+    settings = stage.settings
+    if not settings.api_key:
+        raise BadInput("set MILLRACE_API_KEY to a long random text; callers will send it as their key")
+    listener = listen(settings.host, settings.port)
+    log.info("listening", url=http_url(settings.host, listener.getsockname()[1]))
+    inference = InferenceClient(stage, SERVING_PATIENCE_SECONDS)
+    try:
+        await asyncio.gather(
+            serve_http(stage, create_app(stage, inference), listener),
+            claim_jobs(stage, needs_a_scheduler, lambda job: Scheduler(stage, job).run()),
+        )
+    finally:
+        await inference.close()

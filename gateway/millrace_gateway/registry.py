@@ -1,0 +1,156 @@
+"""Model names and their versions. The versions themselves stand in the records of the jobs that made them."""
+
+import asyncio
+from typing import NamedTuple
+
+from millrace_gateway.task_sets import folder_of
+from millrace_schemas.api import VersionView
+from millrace_schemas.errors import Conflict, NotFound
+from millrace_schemas.job import Job
+from millrace_schemas.messages import Policy
+from millrace_schemas.names import VersionRef
+from millrace_schemas.records import Model
+from millrace_services.bus import EVENTS
+from millrace_services.layout import JobFiles
+from millrace_services.stage import Stage
+
+
+class Version(NamedTuple):
+    job: Job
+    step: int
+
+    @property
+    def number(self) -> int:
+        return self.job.first_version + self.step
+
+    @property
+    def name(self) -> str:
+        return self.job.version_name(self.step)
+
+    @property
+    def policy(self) -> Policy:
+        return self.job.versions[self.step]
+
+    def view(self, model: Model, id: str | None = None) -> VersionView:
+        return VersionView(
+            id=id or self.name,
+            created=int(self.job.created_at),
+            version=self.name,
+            base_model=self.policy.base_model,
+            job=self.job.id,
+            step=self.step,
+            reward=next((each.reward for each in self.job.evals if each.step == self.step), None),
+            promoted=model.promotions[-1:] == [self.number],
+        )
+
+
+class Registry:
+    def __init__(self, stage: Stage) -> None:
+        self._stage, self._models, self._jobs = stage, stage.state.models, stage.state.jobs
+
+    async def reserve(self, name: str, job: str, steps: int) -> int:
+        """Gives a new job its first version number."""
+
+        def reserve(model: Model) -> None:
+            if job not in model.jobs:
+                model.jobs[job] = model.next_version
+                model.next_version += steps + 1
+
+        return (await self._models.change(name, reserve, create=lambda: Model(name=name))).jobs[job]
+
+    async def resolve(self, text: str) -> Version:
+        reference = VersionRef.parse(text)
+        model = await self._models.require(reference.name)
+        return _find(model, await self._versions(model), reference)
+
+    async def view(self, text: str) -> VersionView:
+        version = await self.resolve(text)
+        return version.view(await self._models.require(version.job.name), text)
+
+    async def views(self) -> list[VersionView]:
+        views = []
+        for model in await self._models.all():
+            if not (versions := await self._versions(model)):
+                continue
+            views += [
+                each.view(model, model.name) for each in versions if [each.number] == model.promotions[-1:]
+            ]
+            views.append(_latest(versions).view(model, f"{model.name}@latest"))
+            views += [each.view(model) for each in versions]
+        return views
+
+    async def pin(self, version: Version) -> None:
+        """Keeps the version's weights for good."""
+
+        def pin(job: Job) -> None:
+            if version.step not in job.versions:
+                raise NotFound(f"{version.name} is no longer kept")
+            job.pinned.add(version.step)
+
+        await self._jobs.change(version.job.id, pin)
+
+    async def promote(self, version: Version, only_if_first: bool = False) -> None:
+        def promote(model: Model) -> None:
+            if model.promotions[-1:] != [version.number] and not (only_if_first and model.promotions):
+                model.promotions.append(version.number)
+
+        await self.pin(version)
+        await self._models.change(version.job.name, promote)
+
+    async def rollback(self, name: str) -> None:
+        promotions = (await self._models.require(name)).promotions
+        if len(promotions) < 2:
+            raise Conflict(f"{name} has no earlier promoted version; `millrace models promote` can pick any")
+
+        def step_back(model: Model) -> None:
+            if model.promotions == promotions:
+                model.promotions.pop()
+
+        await self._models.change(name, step_back)
+
+    async def delete(self, name: str) -> None:
+        """Removes the model with its jobs and their files. The record goes last, so a retry finishes the work."""
+        model = await self._models.require(name)
+        everyone = await self._jobs.all()
+        own = [job for job in everyone if job.id in model.jobs]
+        others = [job for job in everyone if job.id not in model.jobs]
+        if busy := next((job for job in own if not job.tidied), None):
+            raise Conflict(f"job {busy.id} has not ended; cancel it first")
+        adapters = tuple(f"{JobFiles(job.id).adapters}/" for job in own)
+        if heir := next(
+            (job for job in others if (job.versions[0].adapter or "").startswith(adapters)), None
+        ):
+            raise Conflict(f"{heir.name} starts from a version of {name}; delete {heir.name} first")
+        shared = {tasks for job in others for tasks in (job.train_tasks, job.eval_tasks)}
+        for job in own:
+            for tasks in {job.train_tasks, job.eval_tasks} - shared:
+                await self._stage.blobs.delete(folder_of(tasks))
+            await self._stage.blobs.delete(JobFiles(job.id).root)
+            await self._stage.bus.purge(EVENTS, job.id)
+            await self._jobs.delete(job.id)
+        await self._models.delete(name)
+
+    async def _versions(self, model: Model) -> list[Version]:
+        jobs = await asyncio.gather(*map(self._jobs.get, model.jobs))
+        return [Version(job, step) for job in jobs if job for step in sorted(job.versions)]
+
+
+def _latest(versions: list[Version]) -> Version:
+    """A new job's untrained start does not displace a trained version."""
+    return max(versions, key=lambda version: (version.step > 0, version.number))
+
+
+def _find(model: Model, versions: list[Version], reference: VersionRef) -> Version:
+    number = reference.number
+    if number == "latest" and versions:
+        return _latest(versions)
+    if number is None:
+        if not model.promotions:
+            raise NotFound(
+                f"no version of {model.name} is promoted; use {model.name}@latest, or run `millrace models promote`"
+            )
+        number = model.promotions[-1]
+    if found := next((version for version in versions if version.number == number), None):
+        return found
+    kept = ", ".join(str(version.number) for version in versions)
+    raise NotFound(f"{model.name}@{number} does not exist or is no longer kept (kept: {kept})")

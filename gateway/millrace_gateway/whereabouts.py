@@ -1,0 +1,36 @@
+"""Where a job's unfinished groups are, according to the broker."""
+
+from dataclasses import dataclass
+
+from millrace_schemas.job import Job
+from millrace_schemas.messages import Ticket
+from millrace_services.bus import GROUPS, QUEUES, TASKS
+from millrace_services.stage import Stage
+
+
+@dataclass
+class Whereabouts:
+    by_lane: dict[str, set[str]]
+    running: set[str]
+
+    @classmethod
+    async def look(cls, stage: Stage, job: str) -> "Whereabouts":
+        # Each stage publishes before it acks, so looking in the order of the flow cannot miss a group.
+        by_lane = {lane.name: await stage.bus.queued(lane, job) for lane in QUEUES}
+        return cls(by_lane, {each.stage for each in await stage.state.presence.all()})
+
+    def holds(self, ticket: Ticket) -> bool:
+        return any(ticket.key in keys for keys in self.by_lane.values())
+
+    def waiting_for(self, job: Job, training: bool) -> str:
+        sampling, judging = len(self.by_lane[TASKS.name]), len(self.by_lane[GROUPS.name])
+        needed = {"rollout": sampling, "inference": sampling, "judge": judging, "learner": training}
+        if absent := next((name for name, work in needed.items() if work and name not in self.running), None):
+            return f"the {absent} stage, which is not running (`millrace run {absent}`)"
+        if training and not job.plan:
+            return "a learner to take the job and load the model"
+        if judging:
+            return f"the judge to score {judging} groups"
+        if sampling:
+            return f"inference to sample {sampling} groups"
+        return "the learner's update" if training else "the evaluation"

@@ -1,0 +1,49 @@
+"""From a batch's rewards to the sequences to train on, each with its advantage."""
+
+from collections.abc import Callable
+from statistics import fmean, pstdev
+from typing import NamedTuple
+
+from millrace_schemas.messages import Group
+
+TIE_TOLERANCE = 1e-6
+SMALLEST_SCALE = 1e-4
+
+SCALES: dict[str, Callable[[list[float]], float]] = {
+    "center": lambda rewards: 1.0,
+    "deviation": pstdev,
+    "mean": lambda rewards: fmean(map(abs, rewards)),
+}
+
+
+class Example(NamedTuple):
+    tokens: list[int]  # ends with the sampled ones
+    logprobs: list[float]  # the sampler's, one for each sampled token
+    advantage: float
+
+
+def rewards_of(group: Group) -> list[float]:
+    return [each.reward for each in group.trajectories if each.reward is not None]
+
+
+def is_tied(rewards: list[float]) -> bool:
+    return max(rewards) - min(rewards) <= TIE_TOLERANCE
+
+
+def examples_of(groups: list[Group], scale: str) -> list[Example]:
+    """One example for each turn. Unscored attempts are left out of the mean and of the result."""
+    if scale == "auto":
+        pass_or_fail = all(reward in (0, 1) for group in groups for reward in rewards_of(group))
+        scale = "mean" if pass_or_fail else "deviation"
+    examples = []
+    for group in groups:
+        rewards = rewards_of(group)
+        mean, divisor = fmean(rewards), max(SCALES[scale](rewards), SMALLEST_SCALE)
+        examples += [
+            Example(turn.prompt_ids + turn.sampled_ids, turn.logprobs, (attempt.reward - mean) / divisor)
+            for attempt in group.trajectories
+            if attempt.reward is not None
+            for turn in attempt.turns
+            if turn.sampled_ids
+        ]
+    return examples

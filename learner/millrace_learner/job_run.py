@@ -1,0 +1,205 @@
+"""One learner's work on one job: gather groups, update, commit, announce, and only then ack."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections.abc import Callable
+from concurrent.futures import Executor
+from typing import TYPE_CHECKING, TypeVar
+
+import msgspec
+import structlog
+
+from millrace_learner.advantages import examples_of
+from millrace_learner.batching import Selection, select
+from millrace_learner.checkpoints import Checkpoints, Snapshot, versions_to_keep
+from millrace_learner.health import Health
+from millrace_schemas.errors import MillraceError, describe
+from millrace_schemas.job import EarlyStop, Job
+from millrace_schemas.job_spec import JobSpec
+from millrace_schemas.messages import Event, Group, NewVersion, Policy
+from millrace_schemas.records import Batch, Manifest
+from millrace_services.bus import SCORED, WEIGHTS
+from millrace_services.layout import checkpoint_id
+from millrace_services.stage import Stage
+from millrace_services.waiting import first_of, happened
+from millrace_services.worker import Worker
+
+if TYPE_CHECKING:
+    from millrace_learner.trainer import Trainer
+
+T = TypeVar("T")
+log = structlog.get_logger()
+GROUPS_HELD = 8192
+
+
+class Fenced(Exception):
+    """The job has ended, or has another learner or another checkpoint: our weights are not its weights."""
+
+
+class ComputeFailed(MillraceError):
+    pass
+
+
+def needs_a_learner(job: Job) -> bool:
+    return job.active and not job.early_stop and job.step < job.spec["train"]["steps"]
+
+
+class JobRun:
+    def __init__(self, stage: Stage, job: Job, compute: Executor) -> None:
+        self._stage, self._job, self._compute = stage, job, compute
+        self._spec = JobSpec.model_validate(job.spec)
+        self._token = secrets.token_hex(4)
+        self._checkpoints = Checkpoints(stage.blobs, job.id)
+        self._waiting: dict[int, tuple[Group, asyncio.Event]] = {}
+        self._arrived = asyncio.Event()
+        self._trainer: Trainer | None = None
+
+    async def run(self) -> None:
+        worker = Worker(self._stage.bus, SCORED, self._hold, self._hold_as_failed, GROUPS_HELD, self._job.id)
+        try:
+            trainer = await self._start()
+            await first_of(self._train(trainer), worker.run())
+        except Fenced:
+            log.info("fenced out", job=self._job.id)
+        except ComputeFailed as error:
+            with contextlib.suppress(Fenced):
+                await self._stop_early(EarlyStop(str(error), failed=True))
+        finally:
+            self._compute.submit(self._free)
+
+    async def _start(self) -> "Trainer":
+        def fence_others_out(job: Job) -> None:
+            job.learner = self._token
+
+        self._job = await self._stage.state.jobs.change(self._job.id, fence_others_out)
+        start = await self._checkpoints.read(self._job)
+        trainer = await self._computed(f"cannot load {self._spec.base_model}", lambda: self._load(start))
+
+        def record_plan(job: Job) -> None:
+            self._check_fence(job)
+            job.plan, job.groups_per_step = trainer.plan, trainer.groups_per_step
+
+        await self._change(record_plan)
+        await self._emit(Event(kind="plan", message="learner ready", data={"plan": trainer.plan}))
+        return trainer
+
+    def _load(self, start: Snapshot | None) -> "Trainer":
+        from millrace_learner.trainer import Trainer  # torch is imported only once there is work
+
+        cores_folder = self._stage.settings.home_path / "cores"
+        self._trainer = Trainer(self._job.versions[0].base_model, self._spec.train, start, cores_folder)
+        return self._trainer
+
+    def _free(self) -> None:
+        if self._trainer:
+            self._trainer.close()
+        self._trainer = None
+
+    async def _hold(self, group: Group) -> None:
+        """Keeps the message unacked until a commit has settled its group."""
+        _, settled = self._waiting.setdefault(group.ticket.index, (group, asyncio.Event()))
+        self._arrived.set()
+        await settled.wait()
+
+    async def _hold_as_failed(self, group: Group, cause: str) -> None:
+        await self._hold(msgspec.structs.replace(group, error=cause))
+
+    async def _train(self, trainer: "Trainer") -> None:
+        health = Health(trainer.groups_per_step)
+        while needs_a_learner(self._job):
+            self._arrived.clear()
+            selection = select(await self._pending_groups(), self._job, self._spec.train.max_staleness)
+            if selection is None or not self._job.active:
+                await happened(self._arrived, 1)
+                continue
+            await self._apply(trainer, selection)
+            health.observe(selection)
+            for warning in health.new_warnings(self._job.step):
+                await self._emit(Event(kind="warning", message=warning))
+            if stop := health.early_stop(self._job.step):
+                await self._stop_early(stop)
+
+    async def _pending_groups(self) -> list[Group]:
+        # Listed before the record is read: a group is issued before it can arrive.
+        arrived = list(self._waiting)
+        await self._change(self._check_fence)
+        for index in arrived:
+            if index not in self._job.ledger.pending:
+                self._waiting.pop(index)[1].set()
+        return [self._waiting[index][0] for index in arrived if index in self._waiting]
+
+    async def _apply(self, trainer: "Trainer", selection: Selection) -> None:
+        started = time.monotonic()
+        metrics = None
+        if examples := examples_of(selection.trainable, self._spec.train.advantage):
+            metrics = await self._computed("the update failed", lambda: trainer.update(examples))
+        if metrics is None:
+            selection.fail_trainable("the gradient was not finite, so the step was skipped")
+            await self._commit(selection)
+            return
+        step = self._job.step + 1
+        metrics |= selection.metrics(self._job.step) | {"update_seconds": time.monotonic() - started}
+        manifest = Manifest(
+            checkpoint=checkpoint_id(step, self._token),
+            parent=self._job.checkpoint,
+            step=step,
+            groups=selection.outcomes,
+            metrics=metrics,
+        )
+        snapshot = await self._computed("the weights cannot be saved", trainer.snapshot)
+        adapter = await self._checkpoints.write(snapshot, Batch(groups=selection.groups), manifest)
+        policy = Policy(self._job.versions[0].base_model, adapter)
+        await self._commit(selection, (manifest, policy))
+        await self._stage.bus.publish(
+            WEIGHTS, NewVersion(job=self._job.id, step=step, policy=policy), self._job.id
+        )
+        await self._emit(Event(kind="step", message=f"step {step}", data={"step": step, **metrics}))
+        await self._checkpoints.prune(self._job)
+
+    async def _commit(self, selection: Selection, version: tuple[Manifest, Policy] | None = None) -> None:
+        """One compare-and-set settles the groups and makes the checkpoint current."""
+
+        def commit(job: Job) -> None:
+            ours = version[0].checkpoint if version else self._job.checkpoint
+            if job.checkpoint == ours and job.ledger.pending.isdisjoint(selection.outcomes):
+                return  # this very write landed, and only its reply was lost
+            self._check_fence(job)
+            if not job.ledger.pending.issuperset(selection.outcomes):
+                raise Fenced
+            for group in selection.groups:
+                job.ledger.settle(group.ticket.index, selection.outcomes[group.ticket.index])
+                job.judge_usage.add(group.judge_usage)
+            job.last_batch = len(selection.groups)
+            if version:
+                manifest, job.versions[job.step + 1] = version
+                job.step, job.checkpoint = manifest.step, manifest.checkpoint
+                keep = versions_to_keep(job, self._spec.train)
+                job.versions = {step: policy for step, policy in job.versions.items() if step in keep}
+
+        await self._change(commit)
+
+    async def _stop_early(self, stop: EarlyStop) -> None:
+        def record(job: Job) -> None:
+            self._check_fence(job)
+            job.early_stop = stop
+
+        await self._change(record)
+
+    def _check_fence(self, job: Job) -> None:
+        if job.ended or (job.learner, job.checkpoint) != (self._token, self._job.checkpoint):
+            raise Fenced
+
+    async def _change(self, edit: Callable[[Job], None]) -> None:
+        self._job = await self._stage.state.jobs.change(self._job.id, edit)
+
+    async def _computed(self, failure: str, work: Callable[[], T]) -> T:
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._compute, work)
+        except Exception as error:
+            log.exception(failure, job=self._job.id)
+            raise ComputeFailed(f"{failure}: {describe(error)}") from error
+
+    async def _emit(self, event: Event) -> None:
+        await self._stage.bus.emit(self._job.id, event)

@@ -1,0 +1,23 @@
+"""The learner stage."""
+
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+from millrace_learner.job_run import JobRun, needs_a_learner
+from millrace_schemas.job import Job
+from millrace_services.leases import claim_jobs
+from millrace_services.stage import Stage
+
+JOBS_AT_ONCE = 2  # each holds its own copy of its base model
+
+
+async def serve(stage: Stage) -> None:
+    compute = ThreadPoolExecutor(1, "learner")
+
+    async def train(job: Job) -> None:
+        try:
+            await JobRun(stage, job, compute).run()
+        finally:
+            compute.submit(gc.collect)  # a model is full of reference cycles
+
+    await claim_jobs(stage, needs_a_learner, train, JOBS_AT_ONCE)

@@ -1,0 +1,53 @@
+"""Examples packed as a prefix tree, so that tokens which they share are computed once."""
+
+from dataclasses import dataclass, field
+
+from millrace_learner.advantages import Example
+
+
+@dataclass
+class Pack:
+    """Nodes stand in depth-first order. A target is a sampled token, predicted from the node before it."""
+
+    tokens: list[int] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+    parents: list[int] = field(default_factory=list)  # -1 for a first token
+    target_nodes: list[int] = field(default_factory=list)
+    target_ids: list[int] = field(default_factory=list)
+    sampler_logprobs: list[float] = field(default_factory=list)
+    advantages: list[float] = field(default_factory=list)
+
+
+def pack(examples: list[Example], budget: int) -> list[Pack]:
+    """Packs of at most `budget` nodes, except that an example is never split. With 0, one for each."""
+    packs: list[Pack] = []
+    previous: list[int] = []
+    path: list[int] = []
+    # In sorted order, no earlier example shares more with this one than its neighbour does.
+    for example in sorted(examples):
+        inputs = example.tokens[:-1]
+        shared = _shared_length(previous, inputs)
+        grown = len(inputs) - shared
+        if not packs or not budget or (grown and len(packs[-1].tokens) + grown > budget):
+            packs.append(Pack())
+            shared = 0
+        current = packs[-1]
+        if shared < len(inputs):
+            previous = inputs
+            del path[shared:]
+        for position in range(shared, len(inputs)):
+            current.parents.append(path[-1] if path else -1)
+            path.append(len(current.tokens))
+            current.tokens.append(inputs[position])
+            current.positions.append(position)
+        sampled = len(example.logprobs)
+        current.target_nodes += path[len(inputs) - sampled : len(inputs)]
+        current.target_ids += example.tokens[-sampled:]
+        current.sampler_logprobs += example.logprobs
+        current.advantages += [example.advantage] * sampled
+    return packs
+
+
+def _shared_length(first: list[int], second: list[int]) -> int:
+    differences = (index for index, pair in enumerate(zip(first, second, strict=False)) if pair[0] != pair[1])
+    return next(differences, min(len(first), len(second)))

@@ -1,0 +1,60 @@
+"""The log-probability of each sampled token of a pack, under the model being trained."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from millrace_learner import tree_attention
+from millrace_learner.packing import Pack
+from millrace_services.model_files import PREFIX_SHARING_TYPES
+
+LOGITS_PER_CHUNK = 2**24
+
+
+class Scorer(nn.Module):
+    """Wraps a peft model. Where `shares_prefixes` is false, each pack must hold one example."""
+
+    def __init__(self, model: Any, temperature: float) -> None:
+        super().__init__()
+        self.model = model
+        self._temperature = temperature
+        self._softcap = getattr(model.config, "final_logit_softcapping", None)
+        self.shares_prefixes = model.config.model_type in PREFIX_SHARING_TYPES
+        if self.shares_prefixes:
+            model.get_decoder().set_attn_implementation(tree_attention.NAME)
+
+    def forward(self, pack: Pack) -> Tensor:
+        device = self.model.device
+        tokens_1N = torch.tensor([pack.tokens], device=device)
+        nodes_T, ids_T = torch.tensor([pack.target_nodes, pack.target_ids], device=device)
+        if not self.shares_prefixes:
+            logits_TV = self.model(input_ids=tokens_1N, use_cache=False).logits[0, nodes_T]
+            return self._pick(logits_TV, torch.arange(len(ids_T), device=device), ids_T)
+
+        tree = tree_attention.Tree(pack, device)
+        decoder = self.model.get_decoder()
+        output = decoder(input_ids=tokens_1N, position_ids=tree.positions_N[None], use_cache=False, tree=tree)
+        predicting_P, row_T = nodes_T.unique(return_inverse=True)
+        hidden_PE = output.last_hidden_state[0, predicting_P]
+        rows = max(1, LOGITS_PER_CHUNK // self.model.get_output_embeddings().out_features)
+        if len(hidden_PE) <= rows:
+            return self._score(hidden_PE, row_T, ids_T)
+        # Each chunk's logits are dropped and made again in the backward pass, so only one is ever held.
+        logprobs_T = torch.zeros(len(ids_T), device=device)
+        for chunk, hidden in enumerate(hidden_PE.split(rows)):
+            inside_T = row_T // rows == chunk
+            logprobs_T[inside_T] = checkpoint(
+                self._score, hidden, row_T[inside_T] % rows, ids_T[inside_T], use_reentrant=False
+            )
+        return logprobs_T
+
+    def _score(self, hidden_PE: Tensor, row_T: Tensor, ids_T: Tensor) -> Tensor:
+        logits_PV = self.model.get_output_embeddings()(hidden_PE)
+        if self._softcap:
+            logits_PV = torch.tanh(logits_PV / self._softcap) * self._softcap
+        return self._pick(logits_PV, row_T, ids_T)
+
+    def _pick(self, logits_PV: Tensor, row_T: Tensor, ids_T: Tensor) -> Tensor:
+        return (logits_PV.float() / self._temperature).log_softmax(1)[row_T, ids_T]

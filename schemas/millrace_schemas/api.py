@@ -1,0 +1,110 @@
+"""Bodies of the HTTP API, apart from chat."""
+
+from typing import Any, Generic, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from millrace_schemas.job import Status
+from millrace_schemas.job_spec import JobSpec
+
+T = TypeVar("T")
+
+
+class TaskSetView(BaseModel):
+    id: str
+    count: int
+
+
+class JobRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    spec: JobSpec = Field(description="The job file. Its `data` only records where the tasks came from.")
+    train_tasks: str = Field(description="An id from POST /v1/task_sets.")
+    eval_tasks: str
+
+
+class EvaluationView(BaseModel):
+    step: int
+    reward: float
+    count: int
+    stderr: float
+    unscored: int
+    parts: dict[str, float]
+    version: str
+
+
+class GroupCounts(BaseModel):
+    """The other counts add up to `issued`."""
+
+    issued: int
+    trained: int
+    tied: int
+    stale: int
+    failed: int
+    cancelled: int
+    pending: int
+
+
+class JobView(BaseModel):
+    id: str
+    name: str
+    base_model: str
+    status: Status
+    step: int
+    steps: int
+    waiting_for: str | None
+    error: str | None
+    stopped_early: str | None
+    version: str
+    best_version: str | None
+    evals: list[EvaluationView]
+    samples: dict[str, dict[str, Any]]
+    groups: GroupCounts
+    plan: list[dict[str, Any]]
+    judge_usage: dict[str, int]
+    created_at: float
+    finished_at: float | None
+
+
+class VersionView(BaseModel):
+    """OpenAI's model object, and what Millrace knows besides."""
+
+    id: str
+    object: Literal["model"] = "model"
+    created: int
+    owned_by: str = "millrace"
+    version: str
+    base_model: str
+    job: str
+    step: int
+    reward: float | None
+    promoted: bool
+
+
+class KeyRequest(BaseModel):
+    name: str = Field(min_length=1, max_length=200)
+
+
+class KeyView(BaseModel):
+    id: str
+    name: str
+    created_at: float
+    key: str | None = Field(None, description="Shown once, when the key is made.")
+
+
+class WorkerView(BaseModel):
+    stage: str
+    id: str
+    host: str
+    pid: int
+
+
+class StatusView(BaseModel):
+    workers: list[WorkerView]
+    queues: dict[str, int]
+    dead_letters: int
+
+
+class Listing(BaseModel, Generic[T]):
+    object: Literal["list"] = "list"
+    data: list[T]
