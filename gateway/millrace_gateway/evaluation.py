@@ -4,7 +4,7 @@ from collections import defaultdict
 from statistics import fmean, stdev
 
 from millrace_schemas.job import Evaluation, Job, Sample
-from millrace_schemas.messages import Group, JudgeUsage, Ticket, nearly_all_failed
+from millrace_schemas.messages import Group, Ticket, nearly_all_failed
 
 IN_FLIGHT = 96
 ENOUGH_TO_GIVE_UP = 24
@@ -62,7 +62,9 @@ class EvaluationRun:
         job.evals.append(self.result())
         scored = [group for group in self._results if not group.cause]
         shown = min(scored, key=lambda group: group.ticket.index)
+        first = shown.task.messages[0]
         job.samples["after" if self.step else "before"] = Sample(
+            system=(first.get("content") or "")[:SAMPLE_CHARACTERS] if first["role"] == "system" else None,
             prompt=(shown.task.messages[-1].get("content") or "")[:SAMPLE_CHARACTERS],
             completion=shown.trajectories[0].completion[:SAMPLE_CHARACTERS],
             reward=shown.trajectories[0].reward,

@@ -98,6 +98,7 @@ async def _events(stage: Stage, id: str, after: int, follow: bool) -> AsyncItera
                 after = sequence
                 yield b"id: %d\ndata: %s\n\n" % (sequence, to_json(event))
             if not follow or job is None or job.tidied or job.status == "paused":
+                yield b": end\n\n"
                 return
             yield b": ping\n\n"
             await happened(written, 0.05 if job.ended else PING_SECONDS)

@@ -12,7 +12,8 @@ from millrace_gateway.model_routes import model_routes
 from millrace_gateway.scheduler import Scheduler, needs_a_scheduler
 from millrace_gateway.status_routes import status_routes
 from millrace_schemas.errors import BadInput
-from millrace_services.http_server import answer_errors_as_openai, http_url, listen, serve_http
+from millrace_services.addresses import http_url, listen
+from millrace_services.http_server import answer_errors_as_openai, serve_http
 from millrace_services.inference_client import InferenceClient
 from millrace_services.leases import claim_jobs
 from millrace_services.stage import Stage

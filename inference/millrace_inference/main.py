@@ -7,7 +7,8 @@ from millrace_inference.agent import WeightAgent
 from millrace_inference.api import create_app
 from millrace_inference.catalog import Catalog
 from millrace_schemas.records import Endpoint
-from millrace_services.http_server import http_url, listen, serve_http
+from millrace_services.addresses import EVERY_ADDRESS, http_url, listen
+from millrace_services.http_server import serve_http
 from millrace_services.stage import Stage
 
 
@@ -17,7 +18,7 @@ async def serve(stage: Stage) -> None:
     host = stage.settings.host
     listener = listen(host, 0)
     # Callers learn the address and the key from the broker, which has its own credential.
-    reachable_at = socket.gethostname() if host in ("0.0.0.0", "::") else host
+    reachable_at = socket.gethostname() if host in EVERY_ADDRESS else host
     stage.endpoint = Endpoint(http_url(reachable_at, listener.getsockname()[1]), secrets.token_urlsafe(24))
     await stage.announce()
     try:

@@ -31,6 +31,7 @@ class Choice(Struct):
 
 
 class Sample(Struct):
+    system: str | None
     prompt: str
     completion: str
     reward: float | None

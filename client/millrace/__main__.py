@@ -1,0 +1,3 @@
+from millrace.cli.app import main
+
+main()

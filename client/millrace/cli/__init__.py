@@ -1,0 +1,1 @@
+"""The `millrace` command. Each command imports what it needs when it runs, so that start-up stays quick."""

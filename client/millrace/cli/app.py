@@ -1,0 +1,65 @@
+"""The table of commands, and how errors become exit codes."""
+
+import json
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from millrace import __version__
+from millrace.cli import chat, jobs, keys, models, operating, training
+from millrace.cli.output import as_json, result, say
+from millrace_schemas.errors import BadInput, MillraceError
+
+app = typer.Typer(
+    help="Make a small open model better at your task, with reinforcement learning.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (
+    training.init,
+    training.check,
+    training.train,
+    chat.chat,
+    operating.up,
+    operating.run,
+    operating.status,
+):
+    app.command()(command)
+for name, group in {"data": training.data, "jobs": jobs.app, "models": models.app, "keys": keys.app}.items():
+    app.add_typer(group, name=name)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        result({"version": __version__}, f"millrace {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _json: Annotated[bool, typer.Option("--json", help="With any command: the result as JSON.")] = False,
+    _version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Declares the options for --help; `main` has already taken --json, wherever it stood."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    as_json.set("--json" in arguments[:end])
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    try:
+        app([each for each in arguments[:end] if each != "--json"] + arguments[end:], prog_name="millrace")
+    except (MillraceError, OSError) as error:
+        say(f"error: {error}")
+        if as_json.get():
+            print(json.dumps({"error": str(error)}))
+        sys.exit(2 if isinstance(error, BadInput) else 1)

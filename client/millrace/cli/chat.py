@@ -1,0 +1,50 @@
+"""`millrace chat`."""
+
+import sys
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from millrace.cli.connection import connect, route
+from millrace.cli.models import Version
+from millrace.cli.output import result, say
+
+
+def chat(
+    version: Version,
+    message: Annotated[
+        str | None, typer.Argument(help="Without it: standard input, or a conversation.")
+    ] = None,
+    system: Annotated[str | None, typer.Option(help="The system message.")] = None,
+    max_tokens: Annotated[int, typer.Option(min=1, help="Longest reply.")] = 256,
+    temperature: Annotated[float, typer.Option(min=0, max=2, help="0 is greedy, as in evaluation.")] = 0,
+) -> None:
+    """Try a model."""
+    messages = [{"role": "system", "content": system}] if system else []
+    with connect() as gateway:
+        exact = gateway.get(route("models", version))["version"]
+        for text in _user_turns(message, exact):
+            messages.append({"role": "user", "content": text})
+            request = {
+                "model": exact,
+                "messages": messages,
+                "max_tokens": max_tokens,
+                "temperature": temperature,
+            }
+            completion = gateway.post(route("chat", "completions"), request)
+            messages.append(completion["choices"][0]["message"])
+            result(completion, messages[-1]["content"])
+
+
+def _user_turns(message: str | None, version: str) -> Iterator[str]:
+    if message is not None or not sys.stdin.isatty():
+        yield sys.stdin.read().removesuffix("\n") if message is None else message
+        return
+    say(f"Talking to {version}. Ctrl-D ends it.")
+    while True:
+        print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return
+        if line.strip():
+            yield line.removesuffix("\n")

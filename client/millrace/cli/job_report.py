@@ -1,0 +1,85 @@
+"""A job, in words."""
+
+import shlex
+from typing import Any
+
+from millrace.cli.output import duration, table
+
+
+def plan_text(plan: list[dict[str, Any]]) -> str:
+    return "\n".join(f"  {each['name']} = {each['value']}  ({each['reason']})" for each in plan)
+
+
+def eval_text(result: dict[str, Any]) -> str:
+    text = f"{result['reward']:.3f} ± {result['stderr']:.3f} on {result['count']} tasks"
+    if result["unscored"]:
+        text += f", {result['unscored']} more unscored"
+    if len(result["parts"]) > 1:
+        text += " (" + ", ".join(f"{name} {value:.3f}" for name, value in result["parts"].items()) + ")"
+    return text
+
+
+def jobs_text(jobs: list[dict[str, Any]]) -> str:
+    def held_out(evals: list[dict[str, Any]]) -> str:
+        return " → ".join(f"{each['reward']:.3f}" for each in evals[:1] + evals[1:][-1:])
+
+    rows = [
+        (j["id"], j["name"], j["status"], f"{j['step']}/{j['steps']}", held_out(j["evals"])) for j in jobs
+    ]
+    return (
+        table(("JOB", "MODEL", "STATUS", "STEP", "HELD-OUT"), rows)
+        if jobs
+        else "No jobs yet. Try `millrace init`."
+    )
+
+
+def job_text(job: dict[str, Any]) -> str:
+    took = f" in {duration(job['finished_at'] - job['created_at'])}" if job["finished_at"] else ""
+    lines = [f"{job['name']} ({job['id']}) {job['status']}{took}, at step {job['step']} of {job['steps']}"]
+    if job["waiting_for"]:
+        lines.append(f"Waiting for {job['waiting_for']}")
+    if cause := job["error"] or job["stopped_early"]:
+        lines.append(cause)
+    lines += _held_out(job)
+    counts = ", ".join(
+        f"{count} {name}" for name, count in job["groups"].items() if count and name != "issued"
+    )
+    lines += ["", f"Groups: {job['groups']['issued']} issued" + (f": {counts}" if counts else "")]
+    if (usage := job["judge_usage"])["calls"]:
+        lines.append(
+            f"Judge: {usage['calls']} calls, {usage['prompt_tokens']} tokens in, {usage['completion_tokens']} out"
+        )
+    return "\n".join(lines + _next_commands(job))
+
+
+def _held_out(job: dict[str, Any]) -> list[str]:
+    if not (evals := job["evals"]):
+        return []
+    shown = {"before": evals[0]}
+    if len(evals) > 1:
+        shown["after"] = evals[-1]
+        if job["best_version"] not in (evals[0]["version"], evals[-1]["version"]):
+            shown["best"] = next(each for each in evals if each["version"] == job["best_version"])
+    lines = ["", "Held-out reward"]
+    lines += [f"  {name:<6}  {eval_text(each)}  {each['version']}" for name, each in shown.items()]
+    prompt = None
+    for name, sample in job["samples"].items():
+        if sample["prompt"] != prompt:
+            prompt = sample["prompt"]
+            lines += ["", "Sample", "  prompt  " + prompt.replace("\n", "\n          ")]
+        lines.append(f"  {name:<6}  {sample['completion']!r}  (reward {sample['reward']:.3g})")
+    return lines
+
+
+def _next_commands(job: dict[str, Any]) -> list[str]:
+    if job["status"] == "paused":
+        return ["", "Next", f"  millrace jobs resume {job['id']}"]
+    if not job["finished_at"] or len(job["evals"]) < 2:
+        return []
+    if (best := job["best_version"]) == job["evals"][0]["version"]:
+        return ["", "No version beat the start on the held-out tasks.", f"  millrace jobs groups {job['id']}"]
+    chat = f"  millrace chat {best}"
+    sample = job["samples"]["before"]
+    if sample["system"] and len(sample["system"]) < 300:
+        chat += f" --system {shlex.quote(sample['system'])}"
+    return ["", "Next", chat, f"  millrace models export {best} {job['name']}-adapter"]

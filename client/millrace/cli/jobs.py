@@ -1,0 +1,114 @@
+"""`millrace jobs`."""
+
+import json
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from millrace.cli.connection import connect, route
+from millrace.cli.job_report import job_text, jobs_text, plan_text
+from millrace.cli.output import as_json, printable, result
+from millrace.cli.training import Detach, attend
+from millrace_schemas.errors import NotFound
+
+if TYPE_CHECKING:
+    from millrace.gateway_client import GatewayClient
+
+app = typer.Typer(help="List, inspect and steer jobs.")
+Which = Annotated[
+    str | None, typer.Argument(metavar="[JOB]", help="An id, or a model's name. Default: the newest.")
+]
+
+
+@app.callback(invoke_without_command=True)
+def list_jobs(context: typer.Context) -> None:
+    if context.invoked_subcommand is None:
+        with connect() as gateway:
+            jobs = gateway.get(route("jobs"))["data"]
+            result(jobs, jobs_text(jobs))
+
+
+@app.command()
+def show(which: Which = None) -> None:
+    """Show a job's state, its held-out results and its settings."""
+    with connect() as gateway:
+        job = _find(gateway, which)
+        result(job, job_text(job) + (f"\n\nSettings\n{plan_text(job['plan'])}" if job["plan"] else ""))
+
+
+@app.command()
+def logs(
+    which: Which = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Until the job stops.")] = False,
+) -> None:
+    """Print a job's events; with --json, an object a line."""
+    from millrace.cli.progress import Pace, event_text
+
+    with connect() as gateway:
+        job = _find(gateway, which)
+        pace = Pace(job["steps"])
+        for event in filter(None, gateway.events(job["id"], follow)):
+            print(
+                json.dumps(event) if as_json.get() else printable(event_text(event, pace, job["steps"])),
+                flush=True,
+            )
+
+
+@app.command()
+def groups(
+    which: Which = None, step: Annotated[int | None, typer.Option(help="Default: the last.")] = None
+) -> None:
+    """Show the attempts behind one step, with their rewards and the judge's reasons."""
+    with connect() as gateway:
+        path = route("jobs", _find(gateway, which)["id"], "groups")
+        found = gateway.get(path, **({} if step is None else {"step": step}))["data"]
+        result(found, "\n\n".join(map(_group_text, found)))
+
+
+@app.command()
+def pause(which: Which = None) -> None:
+    """Stop a job so that it can be resumed."""
+    _move(which, "pause")
+
+
+@app.command()
+def resume(which: Which = None, detach: Detach = False) -> None:
+    """Carry on from the last finished step, with live progress."""
+    with connect() as gateway:
+        attend(gateway, gateway.post(route("jobs", _find(gateway, which)["id"], "resume")), detach)
+
+
+@app.command()
+def cancel(which: Annotated[str, typer.Argument(metavar="JOB", help="An id, or a model's name.")]) -> None:
+    """End a job for good. Its versions stay."""
+    _move(which, "cancel")
+
+
+def _move(which: str | None, action: str) -> None:
+    with connect() as gateway:
+        job = gateway.post(route("jobs", _find(gateway, which)["id"], action))
+        result(job, f"{job['id']} is {job['status']}, at step {job['step']}")
+
+
+def _find(gateway: "GatewayClient", which: str | None) -> dict[str, Any]:
+    jobs: list[dict[str, Any]] = gateway.get(route("jobs"))["data"]
+    if job := next((job for job in jobs if which in (None, job["id"], job["name"])), None):
+        return job
+    raise NotFound(
+        f'there is no job "{which}"; `millrace jobs` lists them' if which else "there are no jobs yet"
+    )
+
+
+def _group_text(group: dict[str, Any]) -> str:
+    lines = [f"{group['task']['origin']}: {group['task']['messages'][-1].get('content')!r}"]
+    if group["error"]:
+        lines.append(f"  failed: {group['error']}")
+    for attempt in sorted(
+        group["trajectories"], key=lambda each: (each["reward"] is None, -(each["reward"] or 0))
+    ):
+        reward = "-" if attempt["reward"] is None else f"{attempt['reward']:.3f}"
+        reply = attempt["messages"][-1].get("content") if attempt["messages"] else ""
+        lines.append(
+            f"  {reward:>7}  {reply!r}  {attempt['error'] or '; '.join(attempt['reasons'].values())}".rstrip()
+        )
+    return "\n".join(lines)

@@ -1,0 +1,98 @@
+"""`millrace models`."""
+
+import sys
+import tempfile
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from millrace.cli.connection import connect, route
+from millrace.cli.output import result, say, table
+from millrace_schemas.errors import BadInput
+from millrace_services.layout import ADAPTER_FILES
+
+app = typer.Typer(help="List, promote, export and delete models.")
+Version = Annotated[
+    str, typer.Argument(metavar="NAME@N", help="name@12, name@latest, or name for the promoted one.")
+]
+Name = Annotated[str, typer.Argument(help="The model's name.")]
+
+
+@app.callback(invoke_without_command=True)
+def list_models(context: typer.Context) -> None:
+    if context.invoked_subcommand is None:
+        with connect() as gateway:
+            versions = [
+                each for each in gateway.get(route("models"))["data"] if each["id"] == each["version"]
+            ]
+            text = table(("VERSION", "HELD-OUT", "JOB", "BASE MODEL", ""), map(_row, versions))
+            result(versions, text if versions else "No models yet. Try `millrace init`.")
+
+
+@app.command()
+def promote(version: Version) -> None:
+    """Make the bare name answer with this version."""
+    _repoint(version, "promote")
+
+
+@app.command()
+def rollback(name: Name) -> None:
+    """Go back to the version that was promoted before."""
+    _repoint(name, "rollback")
+
+
+@app.command()
+def export(
+    version: Version,
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    merged: Annotated[
+        bool, typer.Option("--merged", help="Write a plain model, with the adapter folded in.")
+    ] = False,
+) -> None:
+    """Write a version as an adapter that peft and vLLM load."""
+    from millrace.plugins import load_plugin
+
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise BadInput(f"{folder} already holds something; name a new or empty folder")
+    with connect() as gateway:
+        exact = gateway.get(route("models", version))["version"]
+        files = {
+            name: gateway.request("GET", route("models", exact, "files", name)).content
+            for name in ADAPTER_FILES
+        }
+    with tempfile.TemporaryDirectory(prefix="millrace-") as scratch:
+        adapter = Path(scratch) if merged else folder
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, content in files.items():
+            (adapter / name).write_bytes(content)
+        if merged:
+            say("Merging")
+            load_plugin("millrace.exports", "merged")(adapter, folder)
+    result({"version": exact, "folder": str(folder), "merged": merged}, f"Wrote {exact} to {folder}")
+
+
+@app.command()
+def delete(name: Name, yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False) -> None:
+    """Delete a model, with all its versions and jobs."""
+    if not yes and sys.stdin.isatty():
+        typer.confirm(f"Delete {name}, with all its versions and jobs?", abort=True, err=True)
+    with connect() as gateway:
+        result(gateway.request("DELETE", route("models", name)).json(), f"Deleted {name}")
+
+
+def _repoint(target: str, action: str) -> None:
+    with connect() as gateway:
+        promoted = gateway.post(route("models", target, action))
+        result(promoted, f"{promoted['id']} now answers with {promoted['version']}")
+
+
+def _row(version: dict[str, Any]) -> tuple[object, ...]:
+    reward = None if version["reward"] is None else f"{version['reward']:.3f}"
+    return (
+        version["id"],
+        reward,
+        version["job"],
+        version["base_model"],
+        "promoted" if version["promoted"] else "",
+    )

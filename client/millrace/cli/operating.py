@@ -1,0 +1,94 @@
+"""`up`, `run` and `status`: the processes."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from millrace.cli.connection import connect, route
+from millrace.cli.output import result, table
+from millrace_schemas.errors import BadInput
+from millrace_schemas.names import STAGES
+
+if TYPE_CHECKING:
+    from millrace.stack.home import RunningStack
+
+MOST_PROCESSES = 64
+
+
+def up(
+    port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="Default 8640; 0 picks a free one.")
+    ] = None,
+    scale: Annotated[list[str] | None, typer.Option(metavar="STAGE=N", help="Processes of a stage.")] = None,
+    on_demand: Annotated[bool, typer.Option(hidden=True)] = False,
+) -> None:
+    """Run the whole stack, restarting any process that dies, until Ctrl-C."""
+    from millrace.stack.session import require_server_extra
+    from millrace.stack.supervisor import Supervisor
+    from millrace_services.logs import configure_logs
+    from millrace_services.settings import Settings
+
+    counts, settings = parse_scale(scale or []), Settings.from_env()
+    require_server_extra()
+    configure_logs("stack", settings.log_level)
+
+    def announce(stack: "RunningStack") -> None:
+        stack_file = settings.home_path / "stack.json"
+        summary = {"url": stack.url, "pids": stack.pids, "stack_file": str(stack_file)}
+        result(summary, f"Millrace is up at {stack.url}; its API key is in {stack_file}")
+
+    Supervisor(settings, settings.port if port is None else port, counts, on_demand).run(announce)
+
+
+def run(stage: Annotated[str, typer.Argument(metavar="|".join(STAGES), help="The stage to run.")]) -> None:
+    """Run one stage against MILLRACE_NATS_URL and MILLRACE_STORE."""
+    from millrace.plugins import load_plugin
+
+    if stage not in STAGES:
+        raise BadInput(f'there is no stage "{stage}"; choose from {", ".join(STAGES)}')
+    serve = load_plugin("millrace.stages", stage)
+    from millrace_services.settings import Settings
+    from millrace_services.stage import run_stage
+
+    run_stage(stage, serve, Settings.from_env())
+
+
+def status() -> None:
+    """Show each stage's workers and backlog, and what the running jobs wait for."""
+    with connect() as gateway:
+        found = gateway.get(route("status"))
+        jobs = [job for job in gateway.get(route("jobs"))["data"] if job["status"] in ("queued", "running")]
+        inbox = {"gateway": "evaluated", "rollout": "tasks", "judge": "groups", "learner": "scored"}
+        rows = [
+            (
+                stage,
+                sum(each["stage"] == stage for each in found["workers"]),
+                found["queues"].get(inbox.get(stage)),
+            )
+            for stage in STAGES
+        ]
+        lines = [
+            gateway.url,
+            table(("STAGE", "WORKERS", "BACKLOG"), rows),
+            f"Dead letters: {found['dead_letters']}",
+        ]
+        for job in jobs:
+            waiting = f", waiting for {job['waiting_for']}" if job["waiting_for"] else ""
+            lines.append(f"{job['id']} ({job['name']}): step {job['step']} of {job['steps']}{waiting}")
+        result({"url": gateway.url, **found, "jobs": jobs}, "\n".join(lines))
+
+
+def parse_scale(wishes: list[str]) -> dict[str, int]:
+    counts = {}
+    for wish in ",".join(wishes).split(",") if wishes else []:
+        stage, _, count = wish.partition("=")
+        if stage not in STAGES or not count.isdecimal() or int(count) > MOST_PROCESSES:
+            raise BadInput(
+                f"--scale {wish}: write STAGE=N, with N up to {MOST_PROCESSES} and one of {', '.join(STAGES)}"
+            )
+        if stage == "gateway" and int(count) != 1:
+            raise BadInput(
+                "the local stack has one gateway; start more with `millrace run gateway`, each on its own port"
+            )
+        counts[stage] = int(count)
+    return counts

@@ -1,0 +1,113 @@
+"""The gateway's HTTP API, with its errors turned back into ours."""
+
+import json
+import time
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any, Self
+from urllib.parse import urlsplit
+
+import httpx2
+
+from millrace_schemas.codec import to_json
+from millrace_schemas.errors import BadInput, MillraceError, Unavailable, describe
+from millrace_schemas.messages import Task
+from millrace_services.addresses import LOOPBACK
+
+UPLOAD_CHUNK_TASKS = 500
+
+
+class GatewayClient:
+    """Once the gateway has answered, a request that is safe to repeat waits `patience` seconds for it to return."""
+
+    def __init__(self, url: str, api_key: str, patience: float = 120) -> None:
+        self.url, self.patience, self._answered = url.rstrip("/").removesuffix("/v1"), patience, False
+        if not url.startswith(("http://", "https://")) or not api_key.isascii() or not api_key.isprintable():
+            raise BadInput(
+                "MILLRACE_URL must start with http:// or https://, and MILLRACE_API_KEY be plain text"
+            )
+        self._http = httpx2.Client(
+            base_url=self.url,
+            headers={"Authorization": f"Bearer {api_key}"},
+            timeout=httpx2.Timeout(3600, connect=10),
+            trust_env=urlsplit(url).hostname not in LOOPBACK,  # no proxy for those
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._http.close()
+
+    def get(self, path: str, **params: Any) -> Any:
+        return self.request("GET", path, params=params, timeout=60).json()
+
+    def post(self, path: str, body: Any = None) -> Any:
+        return self.request("POST", path, json=body).json()
+
+    def upload(self, tasks: Iterable[Task]) -> str:
+        def body() -> Iterator[bytes]:
+            lines = (to_json(task) + b"\n" for task in tasks)
+            while chunk := b"".join(islice(lines, UPLOAD_CHUNK_TASKS)):
+                yield chunk
+
+        return str(self.request("POST", "/v1/task_sets", content=body()).json()["id"])
+
+    def request(self, method: str, path: str, **options: Any) -> httpx2.Response:
+        deadline = time.monotonic() + self.patience
+        while True:
+            try:
+                return self._checked(self._http.request(method, path, **options))
+            except (httpx2.TransportError, Unavailable) as error:
+                repeatable = method == "GET" or (
+                    isinstance(error, httpx2.ConnectError) and "content" not in options
+                )
+                self._wait_or_raise(error, deadline if repeatable else 0)
+
+    def events(self, job: str, follow: bool = True) -> Iterator[dict[str, Any] | None]:
+        """Each event once, across restarts of the gateway, until the job stops. None marks a quiet moment."""
+        last, deadline = "0", time.monotonic() + self.patience
+        while True:
+            try:
+                options: dict[str, Any] = {"params": {"follow": follow}, "headers": {"Last-Event-ID": last}}
+                with self._http.stream("GET", f"/v1/jobs/{job}/events", timeout=60, **options) as response:
+                    for line in _lines(self._checked(response)):
+                        deadline = time.monotonic() + self.patience
+                        field, _, value = line.partition(": ")
+                        if field == "id":
+                            pending = value
+                        elif field == "data":
+                            last = pending
+                            yield json.loads(value)
+                        elif value == "ping":
+                            yield None
+                        elif value == "end":
+                            return
+                raise Unavailable("the gateway is stopping")
+            except (httpx2.TransportError, Unavailable) as error:
+                self._wait_or_raise(error, deadline)
+
+    def _checked(self, response: httpx2.Response) -> httpx2.Response:
+        self._answered = True
+        if response.is_success:
+            return response
+        try:
+            message = json.loads(response.read())["error"]["message"]
+        except (ValueError, KeyError, TypeError):
+            message = f"{self.url} answered {response.status_code}; is it a Millrace gateway?"
+        if response.status_code in (502, 503, 504):
+            raise Unavailable(message)
+        raise BadInput(message) if response.is_client_error else MillraceError(message)
+
+    def _wait_or_raise(self, error: Exception, deadline: float) -> None:
+        if not self._answered or time.monotonic() >= deadline:
+            raise Unavailable(f"the gateway at {self.url} is not available: {describe(error)}") from error
+        time.sleep(0.25)
+
+
+def _lines(response: httpx2.Response) -> Iterator[str]:
+    """Split on line feeds alone: an event's text may hold other characters that Python counts as line ends."""
+    rest = b""
+    for chunk in response.iter_bytes():
+        *lines, rest = (rest + chunk).split(b"\n")
+        yield from (line.decode() for line in lines)

@@ -1,0 +1,15 @@
+"""The server's parts, found by entry point, so that the client imports none of them until asked."""
+
+from importlib.metadata import entry_points
+from typing import Any
+
+from millrace_schemas.errors import BadInput
+
+NEEDS_SERVER = "this needs the server extra: run `pip install '.[server]'` in Millrace's checkout"
+
+
+def load_plugin(group: str, name: str) -> Any:
+    try:
+        return entry_points(group=group)[name].load()
+    except ModuleNotFoundError as error:
+        raise BadInput(f"{error.name} is not installed; {NEEDS_SERVER}") from error

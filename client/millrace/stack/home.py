@@ -1,0 +1,80 @@
+"""The files in MILLRACE_HOME through which commands find the local stack, and share it."""
+
+import contextlib
+import fcntl
+import os
+import secrets
+from pathlib import Path
+from typing import IO
+
+from millrace_schemas.codec import Stored, Unreadable, from_json, to_json
+from millrace_schemas.errors import BadInput
+
+
+class RunningStack(Stored, kw_only=True):
+    url: str
+    api_key: str
+    nats_url: str
+    pids: dict[str, list[int]]
+    supervisor: int
+    on_demand: bool  # it stops when no command is using it
+
+
+class Home:
+    """The supervisor locks `stack.lock` for its whole life; each command shares `users.lock` while it runs."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            (path / "users.lock").touch()
+        except OSError as error:
+            raise BadInput(
+                f"cannot use {path}: {error.strerror}; set MILLRACE_HOME to a folder of yours"
+            ) from error
+        self.path = path
+        self.log = path / "stack.log"
+        self._stack_file = path / "stack.json"
+
+    def lock(self, name: str, shared: bool = False) -> IO[bytes] | None:
+        """The open file that holds the lock, or None where someone else has it."""
+        file = (self.path / f"{name}.lock").open("ab")
+        try:
+            fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        except BlockingIOError:
+            file.close()
+            return None
+        return file
+
+    def is_free(self, name: str, shared: bool = False) -> bool:
+        if file := self.lock(name, shared):
+            file.close()
+        return file is not None
+
+    @property
+    def supervised(self) -> bool:
+        return not self.is_free("stack", shared=True)
+
+    def running_stack(self) -> RunningStack | None:
+        with contextlib.suppress(OSError, Unreadable):
+            stack = from_json(self._stack_file.read_bytes(), RunningStack)
+            os.kill(stack.supervisor, 0)  # a killed supervisor leaves its file behind
+            return stack if self.supervised else None
+        return None
+
+    def publish(self, stack: RunningStack) -> None:
+        self.write_private(self._stack_file.name, to_json(stack))
+
+    def withdraw(self) -> None:
+        self._stack_file.unlink(missing_ok=True)
+
+    def api_key(self) -> str:
+        """The same on every start, so that apps keep working."""
+        if not (self.path / "api_key").exists():
+            self.write_private("api_key", f"mr-{secrets.token_urlsafe(32)}".encode())
+        return (self.path / "api_key").read_text().strip()
+
+    def write_private(self, name: str, content: bytes) -> Path:
+        partial = self.path / f".{name}.partial"
+        partial.touch(mode=0o600)
+        partial.write_bytes(content)
+        return partial.replace(self.path / name)
