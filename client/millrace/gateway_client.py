@@ -101,7 +101,9 @@ class GatewayClient:
 
     def _wait_or_raise(self, error: Exception, deadline: float) -> None:
         if not self._answered or time.monotonic() >= deadline:
-            raise Unavailable(f"the gateway at {self.url} is not available: {describe(error)}") from error
+            if isinstance(error, Unavailable):
+                raise error
+            raise Unavailable(f"cannot reach the gateway at {self.url}: {describe(error)}") from error
         time.sleep(0.25)
 
 

@@ -14,7 +14,7 @@ import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
-from millrace_schemas.errors import BadInput
+from millrace_schemas.errors import BadInput, Unavailable
 from millrace_schemas.messages import Message
 from millrace_services.model_files import read_model_file
 
@@ -30,11 +30,14 @@ class ChatFormat:
     def __init__(self, model: str) -> None:
         definition = read_model_file(model, "tokenizer.json")
         if definition is None:
-            raise BadInput(f"{model} has no tokenizer.json; save its tokenizer with transformers to make one")
+            raise BadInput(
+                f'found no tokenizer.json for "{model}", as a folder or on the Hugging Face Hub; check the '
+                "spelling, and set HF_TOKEN if the model is private or gated"
+            )
         self._definition = definition
         self._tokenizer = _tokenizer(definition)
         config = json.loads(read_model_file(model, "tokenizer_config.json") or "{}")
-        source = read_model_file(model, "chat_template.jinja") or _template_in(config)
+        source = _template_source(model, config)
         self._template = _environment().from_string(_without_generation_tags(source))
         self._shows_tool_calls = "tool_calls" in source
         self._named_tokens = {
@@ -135,8 +138,13 @@ def _tokenizer(definition: str) -> Any:
     return tokenizer
 
 
-def _template_in(config: dict[str, Any]) -> str:
+def _template_source(model: str, config: dict[str, Any]) -> str:
     template = config.get("chat_template")
+    try:
+        template = read_model_file(model, "chat_template.jinja") or template
+    except Unavailable:
+        if not template:  # with one, a cached model still works offline
+            raise
     if isinstance(template, list):
         template = next((each["template"] for each in template if each["name"] == "default"), None)
     return template or PLAIN_TEMPLATE

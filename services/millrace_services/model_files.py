@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from millrace_schemas.errors import BadInput, Unavailable, describe
+from millrace_schemas.errors import Unavailable, describe
 
 # Architectures whose attention we can replace, and whose logits are the output head and at most a soft cap.
 PREFIX_SHARING_TYPES = frozenset(
@@ -21,7 +21,7 @@ def cached_first(from_pretrained: Callable[..., Any], model: str, **options: Any
 
 
 def read_model_file(model: str, name: str) -> str | None:
-    """The file's text, or None where the model has no such file."""
+    """The file's text, or None where there is no such model or file, or it is closed to us."""
     if Path(model).is_dir():
         path = Path(model, name)
         return path.read_text(encoding="utf-8") if path.exists() else None
@@ -34,12 +34,10 @@ def read_model_file(model: str, name: str) -> str | None:
         if cached is not None and not isinstance(cached, str):
             return None
         return Path(cached or hf_hub_download(model, name)).read_text(encoding="utf-8")
-    except errors.RemoteEntryNotFoundError:
-        return None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise BadInput(
-            f'"{model}" is neither a folder nor a model that the Hugging Face Hub gives us; '
-            "check its spelling, and set HF_TOKEN if it is private or gated"
-        ) from error
-    except (OSError, errors.HfHubHTTPError) as error:
+    except (OSError, errors.HfHubHTTPError, errors.HFValidationError) as error:
+        # Mirrors answer with a bare status, which the library reports as a failed connection.
+        answer = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+        status = getattr(answer, "status_code", None)
+        if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
+            return None
         raise Unavailable(f'cannot download {name} of "{model}": {describe(error)}') from error
