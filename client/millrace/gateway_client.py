@@ -18,7 +18,7 @@ UPLOAD_CHUNK_TASKS = 500
 
 
 class GatewayClient:
-    """Once the gateway has answered, a request that is safe to repeat waits `patience` seconds for it to return."""
+    """Once the gateway has answered, a repeatable request waits `patience` seconds through an outage."""
 
     def __init__(self, url: str, api_key: str, patience: float = 120) -> None:
         self.url, self.patience, self._answered = url.rstrip("/").removesuffix("/v1"), patience, False
@@ -108,7 +108,7 @@ class GatewayClient:
 
 
 def _lines(response: httpx2.Response) -> Iterator[str]:
-    """Split on line feeds alone: an event's text may hold other characters that Python counts as line ends."""
+    """Split on line feeds alone: an event may hold other characters that Python counts as line ends."""
     rest = b""
     for chunk in response.iter_bytes():
         *lines, rest = (rest + chunk).split(b"\n")

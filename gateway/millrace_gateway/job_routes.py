@@ -61,7 +61,7 @@ def job_routes(stage: Stage) -> APIRouter:
     async def stream_events(
         id: str, follow: bool = True, last_event_id: Annotated[int, Header(ge=0, lt=2**62)] = 0
     ) -> StreamingResponse:
-        """Server-sent events from the first, or from after `Last-Event-ID`, until the job ends or is paused."""
+        """Server-sent events, all or those after `Last-Event-ID`, until the job ends or is paused."""
         await jobs.require(id)
         return StreamingResponse(_events(stage, id, last_event_id, follow), media_type="text/event-stream")
 

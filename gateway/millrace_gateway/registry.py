@@ -109,7 +109,7 @@ class Registry:
         await self._models.change(name, step_back)
 
     async def delete(self, name: str) -> None:
-        """Removes the model with its jobs and their files. The record goes last, so a retry finishes the work."""
+        """Removes the model, its jobs and their files. The record goes last, so a retry can finish."""
         model = await self._models.require(name)
         everyone = await self._jobs.all()
         own = [job for job in everyone if job.id in model.jobs]
@@ -147,7 +147,8 @@ def _find(model: Model, versions: list[Version], reference: VersionRef) -> Versi
     if number is None:
         if not model.promotions:
             raise NotFound(
-                f"no version of {model.name} is promoted; use {model.name}@latest, or run `millrace models promote`"
+                f"no version of {model.name} is promoted; use {model.name}@latest, "
+                "or run `millrace models promote`"
             )
         number = model.promotions[-1]
     if found := next((version for version in versions if version.number == number), None):

@@ -46,7 +46,7 @@ class PagedRunner:
             self._cache.release(path)
 
     def advance(self, sequences: list[Sequence]) -> tuple[Tensor, dict[Sequence, int]]:
-        """One pass, oldest sequences first. Gives logits, and the row of each sequence that can now sample."""
+        """One pass, oldest sequences first. Gives logits, and a row for each sequence that can sample."""
         new = self._schedule(sequences)
         if computed := [sequence for sequence, count in new.items() if count]:
             self._compute(sorted(computed, key=lambda sequence: id(sequence.adapter)), new)

@@ -59,7 +59,7 @@ class Checkpoints:
         return adapter
 
     async def prune(self, job: Job) -> None:
-        """Never touches a step past the job's own, so it is safe even for a learner that has been fenced out."""
+        """Never touches a step past the job's own, so even a fenced-out learner does no harm."""
         files = self._files
         kept = {policy.adapter for policy in job.versions.values()}
         for name in await self._up_to(files.adapters, job.step):

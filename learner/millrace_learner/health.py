@@ -47,9 +47,9 @@ class Health:
         rewards = [reward for group in self._recent for reward in rewards_of(group)]
         level = f", at a mean reward of {fmean(rewards):.3g}" if rewards else ""
         return EarlyStop(
-            f"In each of the last {self._barren} groups the attempts tied{level}, so there is nothing to learn "
-            "from. If that reward is low, give partial credit, raise max_tokens, or use easier tasks or a "
-            "stronger base model. If it is high, add harder tasks.",
+            f"In each of the last {self._barren} groups the attempts tied{level}, so there is nothing to "
+            "learn from. If that reward is low, give partial credit, raise max_tokens, or use easier tasks "
+            "or a stronger base model. If it is high, add harder tasks.",
             failed=False,
         )
 

@@ -6,7 +6,7 @@ RATIO_CEILING = 2.0
 
 
 def policy_gradient(logprobs_T: Tensor, ratio_T: Tensor, advantages_T: Tensor) -> Tensor:
-    """The ratio of learner to sampler probability corrects for stale samples; its ceiling bounds the variance."""
+    """The ratio of learner to sampler probability corrects for staleness; a ceiling bounds its variance."""
     return -ratio_T.detach().clamp(max=RATIO_CEILING) * advantages_T * logprobs_T
 
 

@@ -93,8 +93,8 @@ class Trainer:
                     raise
                 if self.pack_tokens == 1:
                     raise MillraceError(
-                        "one sequence does not fit in memory; lower max_tokens, shorten the prompts, or use a "
-                        "smaller base model"
+                        "one sequence does not fit in memory; lower max_tokens, shorten the prompts, "
+                        "or use a smaller base model"
                     ) from error
             self.pack_tokens //= 2
             log.warning("out of memory; trying smaller packs", pack_tokens=self.pack_tokens)

@@ -47,7 +47,8 @@ def job_text(job: dict[str, Any]) -> str:
     lines += ["", f"Groups: {job['groups']['issued']} issued" + (f": {counts}" if counts else "")]
     if (usage := job["judge_usage"])["calls"]:
         lines.append(
-            f"Judge: {usage['calls']} calls, {usage['prompt_tokens']} tokens in, {usage['completion_tokens']} out"
+            f"Judge: {usage['calls']} calls, {usage['prompt_tokens']} tokens in, "
+            f"{usage['completion_tokens']} out"
         )
     return "\n".join(lines + _next_commands(job))
 

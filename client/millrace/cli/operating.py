@@ -84,7 +84,7 @@ def parse_scale(wishes: list[str]) -> dict[str, int]:
         stage, _, count = wish.partition("=")
         if stage not in STAGES or not count.isdecimal() or int(count) > MOST_PROCESSES:
             raise BadInput(
-                f"--scale {wish}: write STAGE=N, with N up to {MOST_PROCESSES} and one of {', '.join(STAGES)}"
+                f"--scale {wish}: write STAGE=N, with N up to {MOST_PROCESSES}, for {', '.join(STAGES)}"
             )
         if stage == "gateway" and int(count) != 1:
             raise BadInput(

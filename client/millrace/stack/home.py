@@ -21,7 +21,7 @@ class RunningStack(Stored, kw_only=True):
 
 
 class Home:
-    """The supervisor locks `stack.lock` for its whole life; each command shares `users.lock` while it runs."""
+    """The supervisor locks `stack.lock` while it lives; each running command shares `users.lock`."""
 
     def __init__(self, path: Path) -> None:
         try:

@@ -36,7 +36,7 @@ class Supervisor:
         self._stages: list[Child] = []
 
     def run(self, on_ready: Callable[[RunningStack], None]) -> None:
-        """Returns on SIGINT, SIGTERM or SIGHUP, or when an on-demand stack has no user, with nothing left running."""
+        """Returns, with nothing left running, on a signal or when an on-demand stack has no user."""
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 signal.signal(number, lambda *_: self._stop.set())

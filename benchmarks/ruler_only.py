@@ -1,0 +1,85 @@
+"""Trains triage with RULER as its only reward, then measures accuracy, which the judge never sees.
+
+    python benchmarks/ruler_only.py --data DIR
+
+DIR holds the triage job. The job is given a copy of the training file that has no labels at all.
+"""
+
+import argparse
+import csv
+import json
+import runpy
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from judge_ranking import RUBRIC
+from runs import first_rows, fresh_home, train
+
+from millrace.files.job_file import load_job
+from millrace.files.rows import read_rows
+from millrace.files.tasks import load_tasks
+from millrace.gateway_client import GatewayClient
+from millrace.stack.session import gateway_session
+from millrace_schemas.job_spec import DEFAULT_JUDGE, RulerReward
+from millrace_schemas.messages import Task
+from millrace_services.settings import Settings
+
+JUDGED_EVAL_ROWS = 8
+
+
+def without_labels(table: str, path: Path) -> str:
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([["text"], *([row.fields["text"]] for row in read_rows(table))])
+    return str(path)
+
+
+def replies(gateway: GatewayClient, version: str, tasks: list[Task], max_tokens: int) -> list[str]:
+    def reply(task: Task) -> Any:
+        request = {"model": version, "messages": task.messages, "max_tokens": max_tokens, "temperature": 0}
+        return gateway.post("/v1/chat/completions", request)["choices"][0]["message"]["content"]
+
+    with ThreadPoolExecutor(16) as pool:
+        return list(pool.map(reply, tasks))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--data", type=Path, required=True, help="the triage folder")
+    parser.add_argument("--judge", default=DEFAULT_JUDGE)
+    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--eval-every", type=int, default=10)
+    options = parser.parse_args()
+    spec = load_job(options.data / "job.toml")
+    held_out, score = load_tasks(spec).eval, runpy.run_path(str(options.data / "reward.py"))["score"]
+    spec.rewards = [RulerReward(type="ruler", model=options.judge, rubric=RUBRIC)]
+    spec.train.steps, spec.train.eval_every = options.steps, options.eval_every
+    with fresh_home() as home:
+        spec.data.train = without_labels(spec.data.train, home / "train.csv")
+        spec.data.eval = first_rows(
+            without_labels(spec.data.eval, home / "all.csv"), JUDGED_EVAL_ROWS, home / "eval.csv"
+        )
+        job, run = train(spec, home)
+        print(
+            json.dumps(
+                {"seconds": round(run.seconds), "peak_gb": round(run.peak_gb, 1), **job["judge_usage"]}
+            )
+        )
+        with gateway_session(Settings.from_env()) as gateway:
+            for each in job["evals"]:
+                answers = replies(gateway, each["version"], held_out, spec.train.max_tokens)
+                right = sum(
+                    score(answer, **task.fields) for answer, task in zip(answers, held_out, strict=True)
+                )
+                figures = {"judge_reward": round(each["reward"], 3), "accuracy": right / len(held_out)}
+                print(
+                    json.dumps(
+                        {"step": each["step"], **figures, "commonest": Counter(answers).most_common(5)}
+                    ),
+                    flush=True,
+                )
+
+
+if __name__ == "__main__":
+    main()

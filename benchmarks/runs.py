@@ -1,0 +1,91 @@
+"""Running a variant of a job file as a user would, and measuring it."""
+
+import contextlib
+import csv
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import psutil
+
+from millrace.stack.nats_binary import ensure_nats_server
+from millrace_schemas.job_spec import JobSpec
+from millrace_services.settings import Settings
+
+
+@dataclass
+class Measured:
+    output: str
+    seconds: float
+    peak_gb: float  # resident memory, summed over the process and all its descendants
+
+
+def measure(command: list[str]) -> Measured:
+    started, peak = time.monotonic(), 0
+    with TemporaryDirectory() as folder, Path(folder, "output").open("w+") as output:
+        process = psutil.Popen(command, stdout=output)
+        while process.poll() is None:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                peak = max(peak, sum(each.memory_info().rss for each in [process, *process.children(True)]))
+            time.sleep(0.2)
+        output.seek(0)
+        if process.returncode:
+            sys.exit(f"{' '.join(command)} failed:\n{output.read()}")
+        return Measured(output.read(), time.monotonic() - started, peak / 1e9)
+
+
+@contextlib.contextmanager
+def fresh_home() -> Iterator[Path]:
+    """So that no earlier job, and no cached verdict, touches the figures."""
+    nats_folder = Path(ensure_nats_server(Settings.from_env().home_path)).parent
+    with TemporaryDirectory(prefix="millrace-bench-") as folder:
+        before = dict(os.environ)
+        os.environ.pop("MILLRACE_URL", None)
+        os.environ.update(MILLRACE_HOME=folder, PATH=f"{before['PATH']}{os.pathsep}{nats_folder}")
+        try:
+            yield Path(folder)
+        finally:
+            os.environ.clear()
+            os.environ.update(before)
+
+
+def write_job(spec: JobSpec, path: Path) -> Path:
+    def lines(table: dict[str, Any]) -> list[str]:
+        return [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in table.items()]
+
+    top = spec.model_dump(exclude_none=True)
+    sections = [("[data]", top.pop("data")), ("[train]", top.pop("train"))]
+    sections += [("[[rewards]]", reward) for reward in top.pop("rewards")]
+    text = lines(top) + [line for header, table in sections for line in (header, *lines(table))]
+    path.write_text("\n".join(text), encoding="utf-8")
+    return path
+
+
+def first_rows(table: str, count: int, path: Path) -> str:
+    """A shorter copy of a CSV file."""
+    with (
+        Path(table).open(newline="", encoding="utf-8") as source,
+        path.open("w", newline="", encoding="utf-8") as copy,
+    ):
+        csv.writer(copy).writerows(islice(csv.reader(source), count + 1))
+    return str(path)
+
+
+def train(spec: JobSpec, home: Path) -> tuple[dict[str, Any], Measured]:
+    run = measure(
+        [sys.executable, "-m", "millrace", "train", str(write_job(spec, home / "job.toml")), "--json"]
+    )
+    return json.loads(run.output), run
+
+
+def step_events() -> list[dict[str, Any]]:
+    lines = subprocess.check_output([sys.executable, "-m", "millrace", "jobs", "logs", "--json"]).splitlines()
+    return [event for event in map(json.loads, lines) if event["kind"] == "step"]

@@ -1,0 +1,146 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import safetensors.torch
+
+from millrace_learner.checkpoints import Checkpoints, Snapshot, versions_to_keep
+from millrace_learner.job_run import JobRun
+from millrace_learner.trainer import Trainer
+from millrace_schemas.job import Evaluation
+from millrace_schemas.job_spec import TrainSpec
+from millrace_schemas.messages import Policy
+from millrace_schemas.records import Batch, Manifest
+from millrace_services.blobs import Blobs
+from millrace_services.bus import SCORED, WEIGHTS
+from millrace_services.layout import checkpoint_id
+from tests.pipeline import committed_manifests, eventually, job_record, running, scored_group
+
+
+class Rig:
+    def __init__(self, stage, job):
+        self.stage, self.job, self.compute = stage, job, ThreadPoolExecutor(1)
+        self.store = stage.settings.home_path / "store"
+
+    def learner(self):
+        return JobRun(self.stage, self.job, self.compute).run()
+
+    async def send(self, *indexes):
+        for index in indexes:
+            group = scored_group(index, [0, 1], self.job)
+            await self.stage.bus.send(SCORED, group.ticket, group)
+
+    async def settled(self):
+        """The job, once the learner has acked everything."""
+
+        async def acked():
+            return not await self.stage.bus.depth(SCORED)
+
+        await eventually(acked)
+        return await self.stage.state.jobs.require(self.job.id)
+
+    def trained_by_step(self, job):
+        return [sorted(each.groups) for each in committed_manifests(self.store, job.id, job.step)]
+
+
+@pytest.fixture
+async def rig(stage, tiny_model):
+    job = job_record(tiny_model(), groups_per_step=2, lora_rank=2)
+    job.ledger.issue_up_to(6)
+    await stage.state.jobs.put(job.id, job)
+    return Rig(stage, job)
+
+
+async def test_redelivered_group_is_trained_once(rig):
+    async with running(rig.learner()):
+        await rig.send(0, 0, 1)
+        await rig.settled()
+    async with running(rig.learner()):
+        await rig.send(1, 0, 99, 2, 3)
+        job = await rig.settled()
+    assert rig.trained_by_step(job) == [[0, 1], [2, 3]]
+    assert (job.ledger.trained, job.ledger.pending) == (4, {4, 5})
+    assert [each.policy async for _, each in rig.stage.bus.read(WEIGHTS, job.id)] == [job.versions[2]]
+
+
+async def test_learner_that_was_replaced_mid_step_commits_nothing(rig, monkeypatch):
+    write = Checkpoints.write
+
+    async def write_then_lose_the_job(*arguments):
+        await rig.stage.state.jobs.change(rig.job.id, lambda job: setattr(job, "learner", "successor"))
+        return await write(*arguments)
+
+    await rig.send(0, 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(Checkpoints, "write", write_then_lose_the_job)
+        await rig.learner()
+    assert (await rig.stage.state.jobs.require(rig.job.id)).step == 0
+    async with running(rig.learner()):
+        job = await rig.settled()
+    assert rig.trained_by_step(job) == [[0, 1]]
+    assert [path.name for path in (rig.store / "jobs/job-1/adapters").iterdir()] == [job.checkpoint]
+
+
+async def test_crash_while_saving_resumes_from_the_last_whole_checkpoint(rig, monkeypatch):
+    put = Blobs.put
+
+    async def die_at_the_second_optimizer(blobs, key, content):
+        if "optimizers/00000002" in key:
+            raise OSError("killed")
+        await put(blobs, key, content)
+
+    await rig.send(0, 1, 2, 3)
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="killed"):
+        patch.setattr(Blobs, "put", die_at_the_second_optimizer)
+        await rig.learner()
+    async with running(rig.learner()):
+        job = await rig.settled()
+    assert rig.trained_by_step(job) == [[0, 1], [2, 3]]
+    moments = safetensors.torch.load_file(rig.store / "jobs/job-1/optimizers" / job.checkpoint)
+    assert {int(value) for name, value in moments.items() if name.endswith("/step")} == {2}
+
+
+async def test_commit_whose_reply_is_lost_counts_once(rig, monkeypatch):
+    swap = rig.stage.state.jobs.swap
+
+    async def land_but_report_failure(*arguments):
+        await swap(*arguments)
+        return False
+
+    monkeypatch.setattr(rig.stage.state.jobs, "swap", land_but_report_failure)
+    await rig.send(0, 1, 2, 3)
+    async with running(rig.learner()):
+        job = await rig.settled()
+    assert (job.step, job.ledger.trained) == (2, 4)
+
+
+async def test_nan_gradient_makes_no_version_and_is_counted(rig, monkeypatch):
+    monkeypatch.setattr(Trainer, "update", lambda *_: None)
+    await rig.send(0, 1)
+    async with running(rig.learner()):
+        job = await rig.settled()
+    assert (job.step, job.ledger.failed) == (0, 2)
+
+
+async def test_disk_use_is_bounded_over_1000_steps_and_keeps_best_and_promoted():
+    blobs = Blobs("memory:///thousand-steps")
+    checkpoints, job, train = Checkpoints(blobs, "job-1"), job_record(), TrainSpec()
+    job.pinned = {33}
+    job.evals = [Evaluation(step=0, reward=0, count=1)]
+    for job.step in range(1, 1001):
+        manifest = Manifest(
+            checkpoint=checkpoint_id(job.step, "a"), parent=None, step=job.step, groups={}, metrics={}
+        )
+        job.versions[job.step] = Policy(
+            "base", await checkpoints.write(Snapshot(b"", b"", b""), Batch(groups=[]), manifest)
+        )
+        job.versions = {step: job.versions[step] for step in versions_to_keep(job, train) & set(job.versions)}
+        if job.step % 10 == 0:
+            job.evals.append(Evaluation(step=job.step, reward=float(job.step == 200), count=1))
+        if job.step % 50 == 0:
+            await checkpoints.prune(job)
+    adapters = [int(name[:8]) for name in await blobs.names("jobs/job-1/adapters")]
+    assert adapters == [33, 200, *range(900, 1000, 10), *range(995, 1001)]
+    assert [len(await blobs.names(f"jobs/job-1/{folder}")) for folder in ("optimizers", "batches")] == [
+        3,
+        200,
+    ]

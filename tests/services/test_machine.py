@@ -1,0 +1,38 @@
+import pytest
+
+from millrace_schemas.errors import BadInput
+from millrace_services import hardware
+from millrace_services.hardware import CoreShare, choose_dtype
+from millrace_services.settings import Settings
+
+
+def test_cores_go_to_whoever_is_computing(tmp_path):
+    given = []
+    first, second = CoreShare(tmp_path, 8, given.append), CoreShare(tmp_path, 8, lambda _: None)
+    (tmp_path / "left-by-a-kill").touch()
+    with first.busy():
+        with second.busy():
+            first.rebalance()
+        first.rebalance()
+    assert given == [8, 4, 8]
+
+
+@pytest.mark.parametrize(
+    ("requested", "gpu", "cpu", "dtype"),
+    [
+        ("auto", None, False, "float32"),
+        ("auto", None, True, "bfloat16"),
+        ("auto", True, False, "bfloat16"),
+        ("auto", False, True, "float32"),
+        ("float32", True, True, "float32"),
+    ],
+)
+def test_bfloat16_only_where_it_is_fast(monkeypatch, requested, gpu, cpu, dtype):
+    monkeypatch.setattr(hardware, "_cpu_has_bf16", lambda: cpu)
+    assert choose_dtype(requested, gpu).value == dtype
+
+
+def test_bad_setting_is_named(monkeypatch):
+    monkeypatch.setenv("MILLRACE_PORT", "eighty")
+    with pytest.raises(BadInput, match="MILLRACE_PORT=eighty"):
+        Settings.from_env()

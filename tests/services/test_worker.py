@@ -1,0 +1,108 @@
+import asyncio
+
+import pytest
+
+from millrace_schemas.messages import Assignment, Task, Ticket
+from millrace_services.bus import DEAD_LETTERS, TASKS
+from millrace_services.worker import MAX_DELIVERIES, Worker
+from tests.pipeline import eventually, running
+
+
+async def send(stage, index, text="hello"):
+    ticket = Ticket("job-1", index)
+    await stage.bus.send(TASKS, ticket, Assignment(ticket=ticket, task=Task(messages=[{"content": text}])))
+
+
+class Recorder:
+    def __init__(self, work=None):
+        self.work, self.seen, self.given_up = work, [], []
+
+    async def handle(self, message):
+        self.seen.append(message)
+        if self.work:
+            await self.work(message)
+
+    async def give_up(self, message, cause):
+        self.given_up.append((message.ticket.index, cause))
+
+    def run(self, stage, *arguments):
+        return Worker(stage.bus, TASKS, self.handle, self.give_up, 4, retry_seconds=0.01).run(*arguments)
+
+
+async def drained(stage):
+    async def empty():
+        return not await stage.bus.depth(TASKS)
+
+    await eventually(empty)
+
+
+@pytest.mark.parametrize("size", [2**20 - 200, 5_000_000])
+async def test_large_message_arrives_and_leaves_no_blob(stage, size):
+    recorder = Recorder()
+    await send(stage, 0, "x" * size)
+    async with running(recorder.run(stage)):
+        await drained(stage)
+        await eventually(lambda: not list((stage.settings.home_path / "store/messages").iterdir()))
+    assert [len(each.task.messages[0]["content"]) for each in recorder.seen] == [size]
+
+
+async def test_work_that_outlasts_the_ack_wait_is_delivered_once(stage):
+    recorder = Recorder(lambda _: asyncio.sleep(2 * stage.bus.ack_seconds))
+    await send(stage, 0)
+    async with running(recorder.run(stage), recorder.run(stage)):
+        await drained(stage)
+    assert len(recorder.seen) == 1
+
+
+async def test_message_that_always_fails_is_dead_lettered_and_others_flow(stage):
+    async def fail_the_first(message):
+        assert message.ticket.index, "poison"
+
+    recorder = Recorder(fail_the_first)
+    for index in range(3):
+        await send(stage, index)
+    await stage.bus.js.publish(TASKS.subject("job-1", "junk"), b"\xc1")
+    async with running(recorder.run(stage)):
+        await drained(stage)
+    assert sorted(each.ticket.index for each in recorder.seen) == [0] * MAX_DELIVERIES + [1, 2]
+    assert [(index, "poison" in cause) for index, cause in recorder.given_up] == [(0, True)]
+    causes = [letter.cause async for _, letter in stage.bus.read(DEAD_LETTERS, "tasks")]
+    assert ["not a readable" in causes[0], "poison" in causes[1]] == [True, True]
+
+
+async def test_message_whose_workers_keep_stopping_is_dead_lettered(stage):
+    recorder = Recorder(lambda _: asyncio.Event().wait())
+    await send(stage, 0)
+    for count in range(1, MAX_DELIVERIES + 1):
+        async with running(recorder.run(stage)):
+            await eventually(lambda count=count: len(recorder.seen) == count)
+    async with running(recorder.run(stage)):
+        await drained(stage)
+    assert "workers stopped" in recorder.given_up[0][1]
+
+
+async def test_drain_finishes_work_in_hand(stage):
+    stop, finished = asyncio.Event(), []
+
+    async def stop_midway(message):
+        stop.set()
+        await asyncio.sleep(0.2)
+        finished.append(message.ticket.index)
+
+    await send(stage, 0)
+    await Recorder(stop_midway).run(stage, stop, 30)
+    await drained(stage)
+    assert finished == [0]
+
+
+async def test_worker_carries_on_after_the_broker_is_killed(stage, broker):
+    recorder = Recorder()
+    async with running(recorder.run(stage)):
+        await send(stage, 0)
+        await drained(stage)
+        broker.kill()
+        await eventually(lambda: not stage.bus.client.is_connected)
+        await asyncio.to_thread(broker.start)
+        await send(stage, 1)
+        await eventually(lambda: recorder.seen[-1].ticket.index == 1)
+    assert recorder.given_up == []
