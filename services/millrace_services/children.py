@@ -3,14 +3,15 @@
 import ctypes
 import signal
 import sys
-from collections.abc import Callable
 
 PR_SET_PDEATHSIG = 1
 
 
-def die_with_parent() -> Callable[[], object] | None:
-    """A `preexec_fn` that has Linux kill the child when the thread that started it is gone."""
-    if sys.platform != "linux":
-        return None
-    prctl = ctypes.CDLL(None).prctl
-    return lambda: prctl(PR_SET_PDEATHSIG, int(signal.SIGKILL))
+def die_with_parent() -> None:
+    """Has Linux kill this process when the thread that started it is gone.
+
+    Call it in the child. Only a parent with no other threads may pass it as `preexec_fn`: a fork that
+    runs Python can deadlock on a lock that another thread holds.
+    """
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, int(signal.SIGKILL))

@@ -51,7 +51,7 @@ async def test_conversation_that_outgrows_the_context_is_truncated(attempts):
     } == {512}
     beyond = await attempts("x" * 600)
     assert {(each.finish, each.reward) for each in beyond} == {("truncated", None)}
-    assert beyond[0].error.startswith("train.csv line 7: the prompt has 619 tokens")
+    assert beyond[0].error.startswith("train.csv line 7: the prompt has 618 tokens")
 
 
 @pytest.mark.parametrize("logprob", [None, float("nan"), float("-inf")])

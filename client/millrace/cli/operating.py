@@ -87,8 +87,6 @@ def parse_scale(wishes: list[str]) -> dict[str, int]:
                 f"--scale {wish}: write STAGE=N, with N up to {MOST_PROCESSES}, for {', '.join(STAGES)}"
             )
         if stage == "gateway" and int(count) != 1:
-            raise BadInput(
-                "the local stack has one gateway; start more with `millrace run gateway`, each on its own port"
-            )
+            raise BadInput("the local stack has one gateway; start more with `millrace run gateway`")
         counts[stage] = int(count)
     return counts

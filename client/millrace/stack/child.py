@@ -26,7 +26,7 @@ class Child:
             stdin=subprocess.DEVNULL,
             stdout=2,
             start_new_session=True,
-            preexec_fn=die_with_parent(),
+            preexec_fn=die_with_parent,
         )
         self._started_at = time.monotonic()
         self._restart_at: float | None = None

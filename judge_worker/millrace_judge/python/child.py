@@ -14,6 +14,7 @@ import msgspec
 from millrace_judge.python.function import RewardFunction, read_result, users_traceback
 from millrace_judge.python.wire import LENGTH_BYTES, Call, Loaded, Result, frame
 from millrace_schemas.errors import describe
+from millrace_services.children import die_with_parent
 
 
 class Pipes:
@@ -79,6 +80,7 @@ def serve_together(function: RewardFunction, pipes: Pipes, seconds: float) -> No
 
 
 def main(file: str, name: str, seconds: str) -> None:
+    die_with_parent()
     pipes = Pipes()
     faulthandler.enable()  # a crash of the interpreter still names the user's line
     path = Path(file).absolute()

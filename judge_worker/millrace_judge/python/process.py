@@ -15,7 +15,6 @@ from millrace_judge.python.wire import LENGTH_BYTES, Call, Loaded, Result, frame
 from millrace_schemas.errors import BadInput, MillraceError, describe
 from millrace_schemas.job_spec import PythonReward
 from millrace_schemas.messages import Task, Trajectory
-from millrace_services.children import die_with_parent
 
 T = TypeVar("T")
 log = structlog.get_logger()
@@ -57,7 +56,6 @@ class RewardProcess:
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.PIPE,
-            preexec_fn=die_with_parent(),
             start_new_session=True,  # Ctrl-C is for the judge, which drains; it must not fail attempts
         )
         self._readers.append(asyncio.create_task(self._read_output()))
