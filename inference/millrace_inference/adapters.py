@@ -54,10 +54,13 @@ class AdapterSwitch:
                 continue
             down_RI, up_OR = (tensors.pop(key) for key in keys)
             weight: Tensor = layer.weight
-            shape = weight.T.shape if isinstance(layer, Conv1D) else weight.shape
+            shape = weight.shape[::-1] if isinstance(layer, Conv1D) else weight.shape
             if (up_OR.shape[0], down_RI.shape[1]) != shape:
                 raise BadInput(f"the adapter's {name} has the wrong shape for this base model")
-            adapter.matrices[layer] = (down_RI.T.to(weight, copy=True), (up_OR.T * scale).to(weight))
+            adapter.matrices[layer] = (
+                down_RI.T.to(weight.device, weight.dtype, copy=True),
+                (up_OR.T * scale).to(weight.device, weight.dtype),
+            )
         if tensors:
             raise BadInput(f"the adapter's {next(iter(tensors))} matches no layer of this base model")
         return adapter

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GradientCheckpoint
 from transformers.utils.logging import disable_progress_bar
 
 from millrace_inference.adapters import Adapter, AdapterSwitch
+from millrace_inference.cpu_linear import prepack_linear_layers
 from millrace_inference.grammar import GrammarCompiler
 from millrace_inference.paged_runner import PagedRunner
 from millrace_inference.plain_runner import PlainRunner
@@ -44,6 +45,7 @@ class Engine:
         self.runner: PagedRunner | PlainRunner
         if model.config.model_type in PREFIX_SHARING_TYPES:
             cache_bytes = settings.engine_cache_gib and settings.engine_cache_gib * 2**30
+            prepack_linear_layers(model)
             self.runner = PagedRunner(model, self.switch, cache_bytes)
         else:
             self.runner = PlainRunner(model, self.switch)

@@ -56,6 +56,8 @@ class PagedRunner:
             for sequence in new
             if len(self._paths[sequence].slots) == len(sequence.tokens)
         }
+        if not rows:
+            return torch.empty(0), rows
         self._switch.spans = []
         logits_UV = self._head(self._hidden_SE[list(row_of_slot)])
         return (torch.tanh(logits_UV / self._softcap) * self._softcap if self._softcap else logits_UV), rows

@@ -60,7 +60,7 @@ def _deepspeed_engine(module: nn.Module, optimizer: torch.optim.Optimizer) -> tu
         # One rank needs no port, and no shared-memory op: building that takes a compiler, and a kill
         # during the build leaves a lock that hangs every later start.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-        store = torch.distributed.HashStore()
+        store = torch.distributed.HashStore()  # type: ignore[attr-defined]
         torch.distributed.init_process_group("nccl" if on_gpu else "gloo", store=store, rank=0, world_size=1)
     config = {
         "train_micro_batch_size_per_gpu": 1,

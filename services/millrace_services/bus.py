@@ -4,7 +4,7 @@ import asyncio
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
 import nats
@@ -56,7 +56,7 @@ TASKS = Lane("tasks", Assignment)
 GROUPS = Lane("groups", Group)
 SCORED = Lane("scored", Group)
 EVALUATED = Lane("evaluated", Group)
-QUEUES = (TASKS, GROUPS, SCORED, EVALUATED)
+QUEUES: tuple[Lane[Any], ...] = (TASKS, GROUPS, SCORED, EVALUATED)
 WEIGHTS = Lane("weights", NewVersion, history=1)
 EVENTS = Lane("events", Event, history=100_000)
 DEAD_LETTERS = Lane("dead", DeadLetter, history=1000)

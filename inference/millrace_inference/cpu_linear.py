@@ -1,0 +1,25 @@
+"""Linear layers laid out for oneDNN, which multiplies a few rows faster than torch's default does."""
+
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+TYPICAL_ROWS = 64
+
+
+def prepack_linear_layers(model: nn.Module) -> None:
+    """For a float32 model on an x86 CPU. Anywhere else, or without torch's operators, it changes nothing."""
+    operators = torch.ops.mkldnn
+    usable = torch.backends.cpu.get_cpu_capability().startswith("AVX") and all(
+        hasattr(operators, name) for name in ("_reorder_linear_weight", "_linear_pointwise")
+    )
+    for layer in model.modules() if usable else ():
+        if type(layer) is nn.Linear and layer.weight.is_cpu and layer.weight.dtype == torch.float32:
+            layer.weight = nn.Parameter(operators._reorder_linear_weight(layer.weight, TYPICAL_ROWS), False)
+            layer.forward = partial(_linear, layer.weight, layer.bias)  # type: ignore[method-assign]
+
+
+def _linear(weight: Tensor, bias: Tensor | None, rows: Tensor) -> Tensor:
+    output: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+    return output
