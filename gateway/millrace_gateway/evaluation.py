@@ -49,12 +49,12 @@ class EvaluationRun:
             self._results.append(group)
 
     def failure(self) -> str | None:
-        # Failures come back first, so an unfinished evaluation gives up only while nothing has a score.
-        if self.complete or (
-            self.received >= ENOUGH_TO_GIVE_UP and all(each.cause for each in self._results)
-        ):
+        if self.complete:
             return nearly_all_failed(self._results)
-        return None
+        # Failures come back first, so an early verdict rests on fixed tasks, not on the quickest ones.
+        first = [each for each in self._results if each.ticket.index < ENOUGH_TO_GIVE_UP]
+        hopeless = len(first) == ENOUGH_TO_GIVE_UP and all(each.cause for each in self._results)
+        return nearly_all_failed(self._results) if hopeless else None
 
     def record(self, job: Job) -> None:
         if job.evals and job.evals[-1].step >= self.step:

@@ -13,6 +13,7 @@ from millrace_gateway.task_sets import TaskSet
 from millrace_schemas.api import JobRequest, JobView, Listing, TaskSetView
 from millrace_schemas.codec import from_msgpack, to_json
 from millrace_schemas.errors import NotFound
+from millrace_schemas.job import Job
 from millrace_schemas.records import Batch
 from millrace_services.bus import EVENTS
 from millrace_services.layout import JobFiles, checkpoint_step
@@ -67,20 +68,25 @@ def job_routes(stage: Stage) -> APIRouter:
 
     @router.get("/jobs/{id}/groups")
     async def read_groups(id: str, step: Annotated[int | None, Query(ge=1)] = None) -> Response:
-        """The groups behind one recent step, by default the last, with each reward and reason."""
-        job = await jobs.require(id)
-        folder, step = JobFiles(job.id).batches, step or job.step
-        names = [
-            name for name in await stage.blobs.names(folder) if checkpoint_step(name) == step <= job.step
-        ]
-        if not names:
-            raise NotFound(f"job {id} holds no groups for step {step}")
-        batch = from_msgpack(await stage.blobs.get(f"{folder}/{names[0]}"), Batch)
+        """The groups behind one recent step, by default the last seen, with each reward and reason."""
+        batch = from_msgpack(
+            await stage.blobs.get(await _batch_key(stage, await jobs.require(id), step)), Batch
+        )
         return Response(
             msgspec.json.encode({"object": "list", "data": batch.groups}), media_type="application/json"
         )
 
     return router
+
+
+async def _batch_key(stage: Stage, job: Job, step: int | None) -> str:
+    if step is None and job.early_stop and job.early_stop.groups:
+        return job.early_stop.groups
+    folder, step = JobFiles(job.id).batches, step or job.step
+    for name in await stage.blobs.names(folder):
+        if checkpoint_step(name) == step <= job.step:
+            return f"{folder}/{name}"
+    raise NotFound(f"job {job.id} holds no groups for step {step}")
 
 
 async def _events(stage: Stage, id: str, after: int, follow: bool) -> AsyncIterator[bytes]:

@@ -19,6 +19,7 @@ from millrace_schemas.job import Job, Status
 from millrace_schemas.job_spec import TrainSpec
 from millrace_schemas.messages import Assignment, Event, Group, Ticket
 from millrace_services.bus import EVALUATED, QUEUES, TASKS, WEIGHTS, result_lane
+from millrace_services.layout import JobFiles
 from millrace_services.stage import Stage
 from millrace_services.waiting import first_of, happened
 from millrace_services.worker import Worker, forget_job
@@ -166,6 +167,7 @@ class Scheduler:
     async def _tidy(self) -> None:
         for lane in QUEUES:
             await forget_job(self._stage.bus, lane, self._job.id)
+        await self._stage.blobs.delete(JobFiles(self._job.id).messages)
         await self._stage.bus.purge(WEIGHTS, self._job.id)
         await self._emit(status_event(self._job))
         await self._stage.state.jobs.change(self._job.id, lambda job: setattr(job, "tidied", True))

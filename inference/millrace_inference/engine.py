@@ -35,6 +35,7 @@ UNSTATED_CONTEXT = 2048
 class Engine:
     def __init__(self, base_model: str, settings: Settings) -> None:
         disable_progress_bar()
+        torch.cuda.empty_cache()  # the cache is sized by free memory
         on_gpu = torch.cuda.is_available()
         dtype = choose_dtype(settings.engine_dtype, torch.cuda.is_bf16_supported(False) if on_gpu else None)
         model = cached_first(AutoModelForCausalLM.from_pretrained, base_model, dtype=dtype.value)

@@ -18,6 +18,7 @@ SWEEP_SECONDS = 2
 @dataclass
 class _OpenJob:
     panel: Panel
+    resumes: int
     scoring: set[asyncio.Task[None]] = field(default_factory=set)
 
 
@@ -28,10 +29,13 @@ class JudgeWorker:
 
     async def handle(self, group: Group) -> None:
         job = await self._stage.state.jobs.get(group.ticket.job)
-        if job is None or job.ended:
-            return
+        if job is None or not job.active:
+            return  # the scheduler issues it again if the job is resumed
+        if job.id in self._jobs and self._jobs[job.id].resumes < job.resumes:
+            await self._forget(job.id)  # its reward may have been mended meanwhile
         if job.id not in self._jobs:
-            self._jobs[job.id] = _OpenJob(Panel(JobSpec.model_validate(job.spec).rewards, self._stage))
+            panel = Panel(JobSpec.model_validate(job.spec).rewards, self._stage)
+            self._jobs[job.id] = _OpenJob(panel, job.resumes)
         open_job = self._jobs[job.id]
         scoring = asyncio.create_task(open_job.panel.score(group))
         open_job.scoring.add(scoring)
@@ -40,7 +44,7 @@ class JudgeWorker:
         finally:
             open_job.scoring.discard(scoring)
             await cancel_all([scoring])
-        if not scoring.cancelled():  # by the sweep: the job has ended
+        if not scoring.cancelled():  # by the sweep: the job has stopped
             scoring.result()
             await self._send(group)
 
@@ -49,13 +53,13 @@ class JudgeWorker:
         await self._send(group)
 
     async def sweep(self) -> None:
-        """Stops spending a judge's tokens, and keeping processes, for jobs that have ended."""
+        """Stops spending a judge's tokens, and keeping processes, for jobs that are paused or have ended."""
         while True:
             await asyncio.sleep(SWEEP_SECONDS)
             for job_id in list(self._jobs):
                 with contextlib.suppress(Unavailable):
                     job = await self._stage.state.jobs.get(job_id)
-                    if job is None or job.ended:
+                    if job is None or not job.active:
                         await self._forget(job_id)
 
     async def close(self) -> None:
@@ -63,12 +67,14 @@ class JudgeWorker:
             await self._forget(job_id)
 
     async def _forget(self, job_id: str) -> None:
-        open_job = self._jobs.pop(job_id)
-        await cancel_all(open_job.scoring)
-        await open_job.panel.close()
+        if open_job := self._jobs.pop(job_id, None):
+            await cancel_all(open_job.scoring)
+            await open_job.panel.close()
 
     async def _send(self, group: Group) -> None:
-        await self._stage.bus.send(result_lane(group.ticket), group.ticket, group)
+        job = await self._stage.state.jobs.get(group.ticket.job)
+        if job and not job.ended:  # or nobody would ever take it from the queue
+            await self._stage.bus.send(result_lane(group.ticket), group.ticket, group)
 
 
 async def serve(stage: Stage) -> None:

@@ -17,6 +17,7 @@ class Score(Struct):
     error: str | None = None
     reason: str | None = None
     metrics: dict[str, float] = {}
+    stand_in: bool = False
 
 
 class Scorer(Protocol):
@@ -34,6 +35,7 @@ def apply_scores(trajectory: Trajectory, scores: Sequence[tuple[Reward, Score]])
     for reward, score in scores:
         if score.value is not None:
             trajectory.parts[reward.label] = score.value
+            trajectory.stand_in |= score.stand_in and bool(reward.weight)
             total += reward.weight * score.value
         elif reward.weight:
             causes.append(f"{reward.label}: {score.error}")

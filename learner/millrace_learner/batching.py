@@ -27,22 +27,23 @@ class Selection:
     def metrics(self, step: int) -> dict[str, float]:
         """Over every scored attempt, tied ones too: leaving those out would hide the rise in reward."""
         attempts = [each for group in self.groups for each in group.trajectories]
-        values = defaultdict(list)
-        for attempt in attempts:
-            if attempt.reward is not None:
-                logprobs = [logprob for turn in attempt.turns for logprob in turn.logprobs]
-                values["reward"].append(attempt.reward)
-                values["length"].append(len(logprobs))
-                values["entropy"] += [-logprob for logprob in logprobs]
-                for prefix, named in (("reward", attempt.parts), ("metric", attempt.metrics)):
-                    for name, value in named.items():
-                        values[f"{prefix}/{name}"].append(value)
+        scored = [each for each in attempts if each.reward is not None]
+        values: dict[str, list[float]] = defaultdict(list)
+        for attempt in scored:
+            logprobs = [logprob for turn in attempt.turns for logprob in turn.logprobs]
+            values["length"].append(len(logprobs))
+            values["entropy"] += [-logprob for logprob in logprobs]
+        for attempt in [each for each in scored if not each.stand_in] or scored:
+            values["reward"].append(attempt.reward or 0.0)
+            for prefix, named in (("reward", attempt.parts), ("metric", attempt.metrics)):
+                for name, value in named.items():
+                    values[f"{prefix}/{name}"].append(value)
         values["staleness"] = [step - group.step for group in self.trainable]
         values["tied_share"] = [outcome == "tied" for outcome in self.outcomes.values()]
         return {name: fmean(each) for name, each in values.items() if each} | {
             "samples": len(attempts),
             "trained_samples": sum(len(rewards_of(group)) for group in self.trainable),
-            "unscored": len(attempts) - len(values["reward"]),
+            "unscored": len(attempts) - len(scored),
         }
 
 

@@ -3,7 +3,6 @@
 from collections import Counter, deque
 from statistics import fmean
 
-from millrace_learner.advantages import rewards_of
 from millrace_learner.batching import Selection
 from millrace_schemas.job import EarlyStop
 from millrace_schemas.messages import Group, nearly_all_failed
@@ -44,7 +43,12 @@ class Health:
             return None
         if step and (collapse := self._collapse()):
             return EarlyStop(collapse, failed=True)
-        rewards = [reward for group in self._recent for reward in rewards_of(group)]
+        rewards = [
+            each.reward
+            for group in self._recent
+            for each in group.trajectories
+            if each.reward is not None and not each.stand_in
+        ]
         level = f", at a mean reward of {fmean(rewards):.3g}" if rewards else ""
         return EarlyStop(
             f"In each of the last {self._barren} groups the attempts tied{level}, so there is nothing to "
@@ -60,7 +64,11 @@ class Health:
             return None
         answer, count = Counter(each.completion.strip() for each in attempts).most_common(1)[0]
         best = max(each.reward or 0 for each in attempts)
-        always_best = all(each.reward == best for each in attempts if each.completion.strip() == answer)
+        always_best = all(
+            each.reward == best and not each.stand_in
+            for each in attempts
+            if each.completion.strip() == answer
+        )
         if count < COLLAPSED_SHARE * len(attempts) or (always_best and best > 0):
             return None
         return (

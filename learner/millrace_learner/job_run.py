@@ -15,13 +15,14 @@ from millrace_learner.advantages import examples_of
 from millrace_learner.batching import Selection, select
 from millrace_learner.checkpoints import Checkpoints, Snapshot, versions_to_keep
 from millrace_learner.health import Health
-from millrace_schemas.errors import MillraceError, describe
+from millrace_schemas.codec import to_msgpack
+from millrace_schemas.errors import MillraceError, Unavailable, describe
 from millrace_schemas.job import EarlyStop, Job
 from millrace_schemas.job_spec import JobSpec
 from millrace_schemas.messages import Event, Group, NewVersion, Policy
 from millrace_schemas.records import Batch, Manifest
 from millrace_services.bus import SCORED, WEIGHTS
-from millrace_services.layout import checkpoint_id
+from millrace_services.layout import JobFiles, checkpoint_id
 from millrace_services.stage import Stage
 from millrace_services.waiting import first_of, happened
 from millrace_services.worker import Worker
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 log = structlog.get_logger()
 GROUPS_HELD = 8192
+MOST_STARTS = 5
 
 
 class Fenced(Exception):
@@ -61,19 +63,33 @@ class JobRun:
         try:
             trainer = await self._start()
             await first_of(self._train(trainer), worker.run())
+            await self._change(self._forgive_start)
         except Fenced:
             log.info("fenced out", job=self._job.id)
         except ComputeFailed as error:
             with contextlib.suppress(Fenced):
                 await self._stop_early(EarlyStop(str(error), failed=True))
+        except asyncio.CancelledError:
+            with contextlib.suppress(Fenced, Unavailable, TimeoutError):
+                await asyncio.wait_for(self._change(self._forgive_start), 1)
+            raise
+        except OSError as error:
+            await self._emit(Event(kind="warning", message=f"The learner cannot use the store: {error}"))
+            raise
         finally:
             self._compute.submit(self._free)
 
     async def _start(self) -> "Trainer":
         def fence_others_out(job: Job) -> None:
+            job.learner_starts += job.learner != self._token
             job.learner = self._token
 
         self._job = await self._stage.state.jobs.change(self._job.id, fence_others_out)
+        if self._job.learner_starts > MOST_STARTS:
+            raise ComputeFailed(
+                f"the learner stopped {MOST_STARTS} times without finishing a step. Unless a warning gives "
+                "the cause, it probably ran out of memory: lower max_tokens, or use a smaller base model"
+            )
         start = await self._checkpoints.read(self._job)
         trainer = await self._computed(f"cannot load {self._spec.base_model}", lambda: self._load(start))
 
@@ -84,6 +100,10 @@ class JobRun:
         await self._change(record_plan)
         await self._emit(Event(kind="plan", message="learner ready", data={"plan": trainer.plan}))
         return trainer
+
+    def _forgive_start(self, job: Job) -> None:
+        self._check_fence(job)
+        job.learner_starts = 0
 
     def _load(self, start: Snapshot | None) -> "Trainer":
         from millrace_learner.trainer import Trainer  # torch is imported only once there is work
@@ -119,6 +139,8 @@ class JobRun:
             for warning in health.new_warnings(self._job.step):
                 await self._emit(Event(kind="warning", message=warning))
             if stop := health.early_stop(self._job.step):
+                stop.groups = f"{JobFiles(self._job.id).last_groups}/{self._token}"
+                await self._stage.blobs.put(stop.groups, to_msgpack(Batch(groups=selection.groups)))
                 await self._stop_early(stop)
 
     async def _pending_groups(self) -> list[Group]:
@@ -171,7 +193,7 @@ class JobRun:
             for group in selection.groups:
                 job.ledger.settle(group.ticket.index, selection.outcomes[group.ticket.index])
                 job.judge_usage.add(group.judge_usage)
-            job.last_batch = len(selection.groups)
+            job.last_batch, job.learner_starts = len(selection.groups), 0
             if version:
                 manifest, job.versions[job.step + 1] = version
                 job.step, job.checkpoint = manifest.step, manifest.checkpoint

@@ -1,6 +1,7 @@
 """The learner stage."""
 
 import gc
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 from millrace_learner.job_run import JobRun, needs_a_learner
@@ -11,6 +12,12 @@ from millrace_services.stage import Stage
 JOBS_AT_ONCE = 2  # each holds its own copy of its base model
 
 
+def _return_memory() -> None:
+    gc.collect()  # a model is full of reference cycles
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()
+
+
 async def serve(stage: Stage) -> None:
     compute = ThreadPoolExecutor(1, "learner")
 
@@ -18,6 +25,6 @@ async def serve(stage: Stage) -> None:
         try:
             await JobRun(stage, job, compute).run()
         finally:
-            compute.submit(gc.collect)  # a model is full of reference cycles
+            compute.submit(_return_memory)
 
     await claim_jobs(stage, needs_a_learner, train, JOBS_AT_ONCE)

@@ -17,7 +17,7 @@ MOVES: dict[Status, set[Status]] = {
     "running": {"paused", "succeeded", "failed", "cancelled"},
     "paused": {"queued", "cancelled"},
     "succeeded": set(),
-    "failed": set(),
+    "failed": {"queued"},  # its checkpoint is whole, so it can go on once the cause is mended
     "cancelled": set(),
 }
 
@@ -51,6 +51,7 @@ class EarlyStop(Struct):
 
     reason: str
     failed: bool
+    groups: str | None = None  # the blob with the last groups that it saw
 
 
 class Job(Stored, kw_only=True):
@@ -71,10 +72,12 @@ class Job(Stored, kw_only=True):
     samples: dict[str, Sample] = {}  # "before" and "after", on the same held-out task
     pinned: set[int] = set()  # steps that were promoted or that another job starts from
     finished_at: float | None = None
+    resumes: int = 0
     tidied: bool = False  # its queues are cleared and its last event is out
 
     # Written by the learner whose token is in `learner`.
     learner: str | None = None
+    learner_starts: int = 0  # since the last commit or orderly stop
     plan: list[Choice] = []
     groups_per_step: int | None = None
     step: int = 0
@@ -93,7 +96,7 @@ class Job(Stored, kw_only=True):
 
     @property
     def ended(self) -> bool:
-        return not MOVES[self.status]
+        return not self.active and self.status != "paused"
 
     @property
     def best_step(self) -> int | None:
@@ -120,6 +123,11 @@ class Job(Stored, kw_only=True):
             return
         if status not in MOVES[self.status]:
             raise Conflict(f"job {self.id} is {self.status}, so it cannot become {status}")
+        if self.status == "failed":
+            if not self.tidied:
+                raise Conflict(f"job {self.id} has only just failed; try again in a moment")
+            self.tidied, self.finished_at, self.early_stop, self.learner_starts = False, None, None, 0
+        self.resumes += status == "queued"
         self.status, self.error, self.waiting_for = status, error, None
         if self.ended:
             self.ledger.cancel_pending()

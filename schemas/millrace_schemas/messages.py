@@ -65,6 +65,7 @@ class Trajectory(Struct, kw_only=True):
     turns: list[Turn] = []
     finish: Literal["stop", "length", "truncated"] = "stop"  # truncated: the context ran out
     reward: float | None = None
+    stand_in: bool = False  # the reward only says that the attempts tie, not how good they are
     parts: dict[str, float] = {}  # each reward's own score, by label, before its weight
     metrics: dict[str, float] = {}
     reasons: dict[str, str] = {}

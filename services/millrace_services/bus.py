@@ -18,6 +18,7 @@ from millrace_schemas.codec import S, from_msgpack, to_msgpack
 from millrace_schemas.errors import BadInput, Unavailable, describe
 from millrace_schemas.messages import Assignment, DeadLetter, Event, Group, NewVersion, Ticket
 from millrace_services.blobs import Blobs
+from millrace_services.layout import JobFiles
 
 T = TypeVar("T")
 log = structlog.get_logger()
@@ -108,13 +109,13 @@ class Bus:
         except NotFoundError:
             await patiently(lambda: self.js.add_stream(config))
 
-    async def publish(self, lane: Lane[S], message: S, *tokens: str) -> None:
+    async def publish(self, lane: Lane[S], message: S, job: str, *tokens: str) -> None:
         body, headers = to_msgpack(message), None
         if len(body) > INLINE_BYTES:
-            reference = f"messages/{secrets.token_hex(16)}"
+            reference = f"{JobFiles(job).messages}/{secrets.token_hex(16)}"
             await self._blobs.put(reference, body)
             body, headers = b"", {REFERENCE_HEADER: reference}
-        await patiently(lambda: self.js.publish(lane.subject(*tokens), body, headers=headers))
+        await patiently(lambda: self.js.publish(lane.subject(job, *tokens), body, headers=headers))
 
     async def send(self, lane: Lane[S], ticket: Ticket, message: S) -> None:
         """Queues a group's message under its ticket, so that `queued` can tell where the group is."""

@@ -8,7 +8,7 @@ ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS)
 
 
 class JobFiles(NamedTuple):
-    """Each folder holds one entry for each checkpoint, named by the checkpoint's id."""
+    """A checkpoint has one entry, named by its id, in each of the first four folders."""
 
     job: str
 
@@ -31,6 +31,16 @@ class JobFiles(NamedTuple):
     @property
     def manifests(self) -> str:
         return f"{self.root}/manifests"
+
+    @property
+    def last_groups(self) -> str:
+        """What the learner saw when it stopped a job early."""
+        return f"{self.root}/last-groups"
+
+    @property
+    def messages(self) -> str:
+        """Those too large for the broker."""
+        return f"{self.root}/messages"
 
 
 def checkpoint_id(step: int, token: str) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 import structlog
 
 from millrace_schemas.errors import Unavailable
-from millrace_schemas.job import Job
+from millrace_schemas.job import MOVES, Job
 from millrace_schemas.records import LeaseHolder
 from millrace_services.stage import Stage
 from millrace_services.waiting import cancel_all, first_of, happened
@@ -58,7 +58,7 @@ async def claim_jobs(
 ) -> None:
     """Runs `work` on each wanted job, oldest first, for as long as this process holds its lease."""
     held: dict[str, asyncio.Task[None]] = {}
-    ended: set[str] = set()
+    final: set[str] = set()
     changed = asyncio.Event()
     hints = await stage.state.jobs.on_write(changed.set)
 
@@ -73,10 +73,10 @@ async def claim_jobs(
             del held[job.id]
 
     async def look() -> None:
-        for job in sorted(await stage.state.jobs.all(skip=ended | set(held)), key=lambda job: job.created_at):
+        for job in sorted(await stage.state.jobs.all(skip=final | set(held)), key=lambda job: job.created_at):
             if not wanted(job):
-                if job.ended:
-                    ended.add(job.id)
+                if not MOVES[job.status]:
+                    final.add(job.id)
             elif (limit is None or len(held) < limit) and await (lease := Lease(stage, job.id)).take():
                 held[job.id] = asyncio.create_task(hold(job, lease))
 

@@ -93,11 +93,19 @@ class Worker(Generic[S]):
         try:
             await first_of(self._settle(delivery), self._heartbeat(delivery))
         except asyncio.CancelledError:
-            with contextlib.suppress(nats.errors.Error):
-                await delivery.nak()
+            with contextlib.suppress(nats.errors.Error, TimeoutError):
+                await self._hand_back(delivery)
             raise
         except Exception as error:
             log.warning("left for redelivery", subject=delivery.subject, error=describe(error))
+
+    async def _hand_back(self, delivery: Msg) -> None:
+        """An orderly stop is not the message's fault, so a fresh copy replaces one whose count is rising."""
+        if delivery.metadata.num_delivered == 1:
+            await delivery.nak()
+        else:
+            await self.bus.js.publish(delivery.subject, delivery.data, timeout=1, headers=delivery.headers)
+            await delivery.ack()
 
     async def _heartbeat(self, delivery: Msg) -> None:
         while True:
@@ -111,7 +119,7 @@ class Worker(Generic[S]):
         try:
             message = await self.bus.open(self.lane, delivery)
             if deliveries > MAX_DELIVERIES:
-                raise Unavailable(f"{MAX_DELIVERIES} workers stopped while they held this message")
+                raise Unavailable(f"{MAX_DELIVERIES} workers died while they held this message")
             await self.handle(message)
         except Exception as error:
             cause = describe(error)[-CAUSE_CHARACTERS:]

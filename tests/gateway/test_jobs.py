@@ -3,10 +3,12 @@ import shutil
 import pytest
 
 from millrace_gateway import pacing
+from millrace_gateway.evaluation import EvaluationRun
 from millrace_schemas.job import Evaluation
 from millrace_schemas.job_spec import TrainSpec
+from millrace_schemas.messages import Group
 from millrace_services.bus import QUEUES, TASKS
-from tests.pipeline import eventually, job_record
+from tests.pipeline import REWARD, TASK, eventually, job_record
 
 
 def adds_up(job):
@@ -46,15 +48,33 @@ async def test_job_in_which_every_group_ties_makes_no_step_and_says_what_to_try(
     assert (job["status"], job["step"], job["groups"]["trained"]) == ("failed", 0, 0)
     assert "tied, at a mean reward of 0" in job["error"]
     assert "partial credit" in job["error"]
+    groups = (await deployment.http.get(f"/v1/jobs/{job['id']}/groups")).json()["data"]
+    assert {attempt["reward"] for group in groups for attempt in group["trajectories"]} == {0}
     assert adds_up(job)
 
 
-async def test_reward_that_always_raises_fails_the_job_with_its_traceback(deployment):
+async def test_reward_that_always_raises_fails_the_job_with_its_traceback_until_it_is_mended(deployment):
     await deployment.start()
     job = await deployment.train("def score(completion):\n    return {}['desk']\n")
     assert job["status"] == "failed"
     assert 'reward0.py", line 2' in job["error"]
     assert "KeyError: 'desk'" in job["error"]
+    (deployment.folder / "reward0.py").write_text(REWARD)
+    await deployment.http.post(f"/v1/jobs/{job['id']}/resume")
+    job = await deployment.until(job["id"], lambda job: job["finished_at"])
+    assert (job["status"], job["error"], job["step"], adds_up(job)) == ("succeeded", None, 3, True)
+
+
+def test_failures_that_come_back_first_do_not_end_an_evaluation():
+    def failure_after(indexes):
+        run = EvaluationRun("job-1", 0, 200)
+        tickets = run.issue()
+        for index in indexes:
+            run.receive(Group(ticket=tickets[index], task=TASK, error="too long"))
+        return run.failure()
+
+    assert failure_after(range(0, 96, 3)) is None
+    assert failure_after(range(24)) == "24 of 24 attempts got no score: too long"
 
 
 async def test_model_that_cannot_load_fails_the_job(deployment, tmp_path):

@@ -5,7 +5,7 @@ import openai
 import pytest
 import torch
 
-from millrace_inference import agent
+from millrace_inference import agent, catalog
 from millrace_inference.main import serve
 from millrace_schemas.completions import Sampling
 from millrace_schemas.errors import Unavailable
@@ -118,6 +118,13 @@ async def test_rollout_finishes_on_a_version_that_is_retired_meanwhile(
     again = await client.complete(old, [5], Sampling(logprobs=0))
     assert_sampled_from(reference, again.choices[0], [5])
     assert await served(http) == [tiny_model(), "old"]
+
+
+async def test_idle_base_model_makes_way_and_comes_back_when_asked_for(http, client, tiny_model, monkeypatch):
+    monkeypatch.setattr(catalog, "IDLE_SECONDS", 0)
+    await client.context_tokens(Policy(tiny_model("qwen3")))
+    assert await served(http) == [tiny_model("qwen3")]
+    assert (await client.complete(Policy(tiny_model()), [5], Sampling())).model == tiny_model()
 
 
 async def test_missing_weights_are_an_error(replica, client, tiny_model):

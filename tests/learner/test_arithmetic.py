@@ -116,6 +116,15 @@ def test_one_answer_that_is_always_right_is_no_collapse():
     assert not health.early_stop(step=9).failed
 
 
+def test_scores_of_unjudged_ties_hide_no_collapse_and_stay_out_of_the_reward():
+    groups = [scored_group(index, [0.5] * 8, reply="card") for index in range(48)]
+    for attempt in (each for group in groups for each in group.trajectories):
+        attempt.stand_in = True
+    assert "collapsed" in health_after(groups).early_stop(step=9).reason
+    mixed = Selection([groups[0], scored_group(1, [0.8, 1.0])], {0: "tied", 1: "trained"})
+    assert mixed.metrics(0)["reward"] == pytest.approx(0.9)
+
+
 def test_some_unscored_attempts_warn_and_nearly_all_fail_the_job():
     some = health_after([scored_group(index, [0, 1, None]) for index in range(24)])
     assert "the reward returned None" in some.new_warnings(1)[0]

@@ -4,14 +4,14 @@ import pytest
 import safetensors.torch
 
 from millrace_learner.checkpoints import Checkpoints, Snapshot, versions_to_keep
-from millrace_learner.job_run import JobRun
+from millrace_learner.job_run import MOST_STARTS, JobRun
 from millrace_learner.trainer import Trainer
 from millrace_schemas.job import Evaluation
 from millrace_schemas.job_spec import TrainSpec
 from millrace_schemas.messages import Policy
 from millrace_schemas.records import Batch, Manifest
 from millrace_services.blobs import Blobs
-from millrace_services.bus import SCORED, WEIGHTS
+from millrace_services.bus import EVENTS, SCORED, WEIGHTS
 from millrace_services.layout import checkpoint_id
 from tests.pipeline import committed_manifests, eventually, job_record, running, scored_group
 
@@ -97,6 +97,19 @@ async def test_crash_while_saving_resumes_from_the_last_whole_checkpoint(rig, mo
     assert rig.trained_by_step(job) == [[0, 1], [2, 3]]
     moments = safetensors.torch.load_file(rig.store / "jobs/job-1/optimizers" / job.checkpoint)
     assert {int(value) for name, value in moments.items() if name.endswith("/step")} == {2}
+
+
+async def test_learner_that_never_finishes_a_step_gives_up_and_says_why(rig, monkeypatch):
+    async def unreadable(*_):
+        raise OSError("disk gone")
+
+    monkeypatch.setattr(Checkpoints, "read", unreadable)
+    for _ in range(MOST_STARTS):
+        with pytest.raises(OSError, match="disk gone"):
+            await rig.learner()
+    await rig.learner()
+    assert "without finishing a step" in (await rig.settled()).early_stop.reason
+    assert "disk gone" in (await anext(rig.stage.bus.read(EVENTS, rig.job.id)))[1].message
 
 
 async def test_commit_whose_reply_is_lost_counts_once(rig, monkeypatch):

@@ -42,7 +42,7 @@ async def test_large_message_arrives_and_leaves_no_blob(stage, size):
     await send(stage, 0, "x" * size)
     async with running(recorder.run(stage)):
         await drained(stage)
-        await eventually(lambda: not list((stage.settings.home_path / "store/messages").iterdir()))
+        await eventually(lambda: not list((stage.settings.home_path / "store/jobs/job-1/messages").iterdir()))
     assert [len(each.task.messages[0]["content"]) for each in recorder.seen] == [size]
 
 
@@ -70,14 +70,29 @@ async def test_message_that_always_fails_is_dead_lettered_and_others_flow(stage)
     assert ["not a readable" in causes[0], "poison" in causes[1]] == [True, True]
 
 
-async def test_message_whose_workers_keep_stopping_is_dead_lettered(stage):
+async def test_message_that_kills_its_workers_is_dead_lettered(connect):
+    stage = await connect(lease_seconds=1)
+    stage.bus.ack_seconds = 0.1
+    recorder = Recorder()
+    async with running(recorder.run(stage)):
+        await send(stage, 0)
+        await drained(stage)
+    await send(stage, 1)
+    doomed = await stage.bus.js.pull_subscribe_bind(TASKS.name, TASKS.stream)
+    while (await doomed.fetch(1, timeout=10))[0].metadata.num_delivered < MAX_DELIVERIES:
+        pass
+    async with running(recorder.run(stage)):
+        await drained(stage)
+    assert recorder.given_up == [(1, f"{MAX_DELIVERIES} workers died while they held this message")]
+
+
+async def test_orderly_stops_never_dead_letter_a_message(stage):
     recorder = Recorder(lambda _: asyncio.Event().wait())
     await send(stage, 0)
-    while not recorder.given_up:
-        assert len(recorder.seen) <= 3 * MAX_DELIVERIES  # nats-server 2.9 can report a count that lags
+    for count in range(1, MAX_DELIVERIES + 3):
         async with running(recorder.run(stage)):
-            await eventually(lambda seen=len(recorder.seen): len(recorder.seen) > seen or recorder.given_up)  # noqa: B008
-    assert "workers stopped" in recorder.given_up[0][1]
+            await eventually(lambda count=count: len(recorder.seen) >= count or recorder.given_up)
+    assert (recorder.given_up, await stage.bus.depth(TASKS)) == ([], 1)
 
 
 async def test_drain_finishes_work_in_hand(stage):

@@ -60,6 +60,8 @@ def test_killed_command_or_supervisor_leaves_no_process(user, tiny_model):
         process.kill()
         process.communicate()
         user.wait(lambda: not user.processes())
+    assert "running" in user.run("jobs")
+    assert "no stack is up to run" in user.stderr
     assert user.json("jobs", "cancel", "tiny")["status"] == "cancelled"
 
 

@@ -56,6 +56,8 @@ def main(arguments: list[str] | None = None) -> None:
     as_json.set("--json" in arguments[:end])
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
     try:
         app([each for each in arguments[:end] if each != "--json"] + arguments[end:], prog_name="millrace")
     except (MillraceError, OSError) as error:

@@ -3,7 +3,7 @@
 import shlex
 from typing import Any
 
-from millrace.cli.output import duration, table
+from millrace.cli.output import duration, say, table
 
 
 def plan_text(plan: list[dict[str, Any]]) -> str:
@@ -31,6 +31,12 @@ def jobs_text(jobs: list[dict[str, Any]]) -> str:
         if jobs
         else "No jobs yet. Try `millrace init`."
     )
+
+
+def note_stranded(jobs: list[dict[str, Any]]) -> None:
+    for job in jobs:
+        if job["status"] in ("queued", "running"):
+            say(f"note: no stack is up to run {job['id']}; `millrace jobs resume {job['id']}` carries it on")
 
 
 def job_text(job: dict[str, Any]) -> str:
@@ -75,6 +81,14 @@ def _held_out(job: dict[str, Any]) -> list[str]:
 def _next_commands(job: dict[str, Any]) -> list[str]:
     if job["status"] == "paused":
         return ["", "Next", f"  millrace jobs resume {job['id']}"]
+    if job["status"] == "failed":
+        resume = f"  millrace jobs resume {job['id']}   # if the cause lay outside the job file"
+        return [
+            "",
+            "Next",
+            *([f"  millrace jobs groups {job['id']}"] if job["stopped_early"] else []),
+            resume,
+        ]
     if not job["finished_at"] or len(job["evals"]) < 2:
         return []
     if (best := job["best_version"]) == job["evals"][0]["version"]:

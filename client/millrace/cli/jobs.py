@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from millrace.cli.connection import connect, route
-from millrace.cli.job_report import job_text, jobs_text, plan_text
+from millrace.cli.connection import connect, route, stack_is_down
+from millrace.cli.job_report import job_text, jobs_text, note_stranded, plan_text
 from millrace.cli.output import as_json, printable, result
 from millrace.cli.training import Detach, attend
 from millrace_schemas.errors import NotFound
@@ -23,17 +23,21 @@ Which = Annotated[
 @app.callback(invoke_without_command=True)
 def list_jobs(context: typer.Context) -> None:
     if context.invoked_subcommand is None:
+        down = stack_is_down()
         with connect() as gateway:
             jobs = gateway.get(route("jobs"))["data"]
             result(jobs, jobs_text(jobs))
+            note_stranded(jobs if down else [])
 
 
 @app.command()
 def show(which: Which = None) -> None:
     """Show a job's state, its held-out results and its settings."""
+    down = stack_is_down()
     with connect() as gateway:
         job = _find(gateway, which)
         result(job, job_text(job) + (f"\n\nSettings\n{plan_text(job['plan'])}" if job["plan"] else ""))
+        note_stranded([job] if down else [])
 
 
 @app.command()

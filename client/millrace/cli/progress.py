@@ -13,7 +13,7 @@ from millrace.cli.connection import route
 from millrace.cli.job_report import eval_text, job_text, plan_text
 from millrace.cli.output import duration, printable, result, say
 from millrace.gateway_client import GatewayClient
-from millrace_schemas.errors import MillraceError
+from millrace_schemas.errors import BadInput
 
 INTERRUPTED = 130
 RECENT_STEPS = 10
@@ -61,11 +61,11 @@ def watch(gateway: GatewayClient, job: dict[str, Any]) -> None:
     path = route("jobs", job["id"])
     try:
         _show_progress(gateway, job)
-    except KeyboardInterrupt:
-        say("Pausing. The last finished step is saved.")
+    except (KeyboardInterrupt, OSError):  # or the terminal has gone
         gateway.patience = 10
-        with contextlib.suppress(MillraceError):
-            job = gateway.post(f"{path}/pause")
+        with contextlib.suppress(BadInput):  # it has just ended
+            gateway.post(f"{path}/pause")
+        job = gateway.get(path)
         result(job, job_text(job))
         raise typer.Exit(INTERRUPTED) from None
     job = gateway.get(path)

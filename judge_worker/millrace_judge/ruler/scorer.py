@@ -15,7 +15,9 @@ from millrace_schemas.job_spec import RulerReward
 from millrace_schemas.messages import Group, Trajectory
 from millrace_services.stage import Stage
 
-NOTHING_TO_COMPARE = Score(0.5, reason="All attempts are the same, so the judge was not asked.")
+NOTHING_TO_COMPARE = Score(
+    0.5, reason="All attempts are the same, so the judge was not asked.", stand_in=True
+)
 
 
 class RulerScorer:
