@@ -1,4 +1,5 @@
 BIN := .venv/bin
+JOB ?= build/demo/job.toml
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
@@ -25,6 +26,7 @@ lint: setup ## Check style, formatting, types and the import rules
 
 check: lint test ## Run all that CI runs
 
-bench: setup ## Measure throughput beside TRL; ARGS go to the benchmark
+bench: setup ## Measure throughput beside TRL on JOB, by default the demo; ARGS go to the benchmark
 	@scripts/setup.sh bench
-	$(BIN)/python benchmarks/throughput.py $(ARGS)
+	@test -f $(JOB) || $(BIN)/millrace init build/demo
+	$(BIN)/python benchmarks/throughput.py $(JOB) $(ARGS)

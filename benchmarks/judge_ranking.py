@@ -31,7 +31,9 @@ The correct reply is the one word that names the text's topic.
 "My new card has not arrived" is card. "I forgot my PIN" is card.
 "The money I sent has not arrived" is transfer. "Why was I charged for a transfer?" is transfer.
 "The ATM gave me too little" is cash. "Why was I charged for a withdrawal?" is cash.
-"How do I verify my identity?" is account. "I want to change my address" is account."""
+"How do I verify my identity?" is account. "I want to change my address" is account.
+Only "card", "transfer", "cash" or "account" can be correct. \
+For any other reply, such as "I want to change", "The text is" or "Why was I charged", answer No."""
 
 
 def read_groups(folder: Path, count: int) -> list[Group]:

@@ -2,12 +2,15 @@
 
     python benchmarks/ruler_only.py --data DIR
 
-DIR holds the triage job. The job is given a copy of the training file that has no labels at all.
+DIR holds the triage job. No job here is given a true label. A first job teaches only the form of an answer,
+by rewarding a desk drawn at random, which leaves the model guessing. The RULER job starts from that version,
+so what it gains over guessing can only have come from the judge.
 """
 
 import argparse
 import csv
 import json
+import random
 import runpy
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -22,7 +25,7 @@ from millrace.files.rows import read_rows
 from millrace.files.tasks import load_tasks
 from millrace.gateway_client import GatewayClient
 from millrace.stack.session import gateway_session
-from millrace_schemas.job_spec import DEFAULT_JUDGE, RulerReward
+from millrace_schemas.job_spec import DEFAULT_JUDGE, JobSpec, RulerReward
 from millrace_schemas.messages import Task
 from millrace_services.settings import Settings
 
@@ -33,6 +36,22 @@ def without_labels(table: str, path: Path) -> str:
     with path.open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows([["text"], *([row.fields["text"]] for row in read_rows(table))])
     return str(path)
+
+
+def with_random_labels(table: str, path: Path) -> str:
+    rows = [row.fields for row in read_rows(table)]
+    desks, draw = sorted({row["desk"] for row in rows}), random.Random(0)
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([["text", "desk"], *([row["text"], draw.choice(desks)] for row in rows)])
+    return str(path)
+
+
+def teach_the_form(triage: JobSpec, steps: int, home: Path) -> str:
+    spec = triage.model_copy(deep=True, update={"name": "guessing"})
+    spec.data.train = with_random_labels(spec.data.train, home / "random.csv")
+    spec.data.eval = first_rows(spec.data.train, JUDGED_EVAL_ROWS, home / "random-eval.csv")
+    spec.train.steps = spec.train.eval_every = steps
+    return train(spec, home)[0]["version"]
 
 
 def replies(gateway: GatewayClient, version: str, tasks: list[Task], max_tokens: int) -> list[str]:
@@ -50,12 +69,19 @@ def main() -> None:
     parser.add_argument("--judge", default=DEFAULT_JUDGE)
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--eval-every", type=int, default=10)
+    parser.add_argument("--max-tokens", type=int, default=1, help="each desk's name is one token")
+    parser.add_argument("--form-steps", type=int, default=20, help="0 starts RULER from the base model")
+    parser.add_argument("--advantage", default="center")
     options = parser.parse_args()
     spec = load_job(options.data / "job.toml")
     held_out, score = load_tasks(spec).eval, runpy.run_path(str(options.data / "reward.py"))["score"]
-    spec.rewards = [RulerReward(type="ruler", model=options.judge, rubric=RUBRIC)]
-    spec.train.steps, spec.train.eval_every = options.steps, options.eval_every
+    spec.train.max_tokens = options.max_tokens
     with fresh_home() as home:
+        if options.form_steps:
+            spec.base_model = teach_the_form(spec, options.form_steps, home)
+        spec.rewards = [RulerReward(type="ruler", model=options.judge, rubric=RUBRIC)]
+        spec.train.steps, spec.train.eval_every = options.steps, options.eval_every
+        spec.train.advantage = options.advantage
         spec.data.train = without_labels(spec.data.train, home / "train.csv")
         spec.data.eval = first_rows(
             without_labels(spec.data.eval, home / "all.csv"), JUDGED_EVAL_ROWS, home / "eval.csv"

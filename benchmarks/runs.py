@@ -35,7 +35,7 @@ def measure(command: list[str]) -> Measured:
         while process.poll() is None:
             with contextlib.suppress(psutil.NoSuchProcess):
                 peak = max(peak, sum(each.memory_info().rss for each in [process, *process.children(True)]))
-            time.sleep(0.2)
+            time.sleep(0.5)
         output.seek(0)
         if process.returncode:
             sys.exit(f"{' '.join(command)} failed:\n{output.read()}")
