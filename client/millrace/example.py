@@ -21,17 +21,18 @@ base_model = "HuggingFaceTB/SmolLM2-135M-Instruct"
 [data]
 train = "train.csv"  # JSON Lines, JSON, CSV, TSV or Parquet
 eval = "eval.csv"    # held out: scored, but never trained on
-system = "Classify the text. Output one word only: shipping, refund or password."
+# The model learns only answers that it sometimes tries, so short, common words make good labels.
+system = "Classify the text. Output one word only: delivery, password or payment."
 # {{text}} is the row's "text" column. The model never sees the "desk" column.
 prompt = """Text: {{text}}
-Category (shipping, refund, password):"""
+Category (delivery, password, payment):"""
 
 [[rewards]]
 type = "python"
 function = "reward.py:score"
 
 [train]
-steps = 30
+steps = 40
 group_size = 8       # attempts at each task; the model learns from the better ones
 groups_per_step = 8
 max_tokens = 4       # the answer is one word
@@ -55,7 +56,7 @@ _OPENINGS = ("", "", "Hi, ", "Hello, ", "Good morning, ", "Sorry, but ")
 _CLOSINGS = ("", "", " Thanks.", " Please help.", " Can you check?")
 
 _TRAIN_PHRASES = {
-    "shipping": (
+    "delivery": (
         "where is the {item} that I ordered?",
         "my {item} has not arrived yet.",
         "when will my {item} be delivered?",
@@ -69,7 +70,7 @@ _TRAIN_PHRASES = {
         "I missed the driver who brought my {item}.",
         "is there express post for the {item}?",
     ),
-    "refund": (
+    "payment": (
         "I want my money back for the {item}.",
         "the {item} is broken and I would like to return it.",
         "you charged me twice for one {item}.",
@@ -101,14 +102,14 @@ _TRAIN_PHRASES = {
 
 # Worded differently, so the held-out score shows more than memory.
 _EVAL_PHRASES = {
-    "shipping": (
+    "delivery": (
         "the parcel with my {item} is still on its way.",
         "what day should the {item} arrive?",
         "I would like to track the delivery of my {item}.",
         "which courier is bringing the {item}?",
         "my {item} seems to be lost in the post.",
     ),
-    "refund": (
+    "payment": (
         "I returned the {item} and still have no money.",
         "please refund what I paid for the {item}.",
         "I was overcharged for my {item}.",

@@ -17,11 +17,11 @@ def test_example_is_a_balanced_job_with_unseen_held_out_messages(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("reply", "reward"), [(" Refund.", 1), ("shipping", 0), ("shipping, refund", 0), ("", 0)]
+    ("reply", "reward"), [(" Payment.", 1), ("delivery", 0), ("delivery, payment", 0), ("", 0)]
 )
 def test_reward_counts_only_the_first_word(tmp_path, reply, reward):
     write_example(tmp_path)
-    assert runpy.run_path(str(tmp_path / "reward.py"))["score"](reply, desk="refund", text="a") == reward
+    assert runpy.run_path(str(tmp_path / "reward.py"))["score"](reply, desk="payment", text="a") == reward
 
 
 def test_example_can_be_written_twice(tmp_path):

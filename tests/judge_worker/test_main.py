@@ -76,7 +76,8 @@ async def test_cancelling_a_job_stops_its_running_rewards(worker, stage, python_
         await asyncio.sleep(0.02)
 
 
-async def test_a_group_that_is_given_up_goes_on_with_the_cause(stage):
+async def test_a_group_that_is_given_up_goes_on_with_the_cause(stage, python_reward):
+    await add_job(stage, python_reward("def score(completion): return 1"))
     await main.JudgeWorker(stage).give_up(group_of("1"), "it kept failing")
     assert [each.error for each in await results(stage, SCORED)] == ["it kept failing"]
 

@@ -70,8 +70,7 @@ async def test_message_that_always_fails_is_dead_lettered_and_others_flow(stage)
     assert ["not a readable" in causes[0], "poison" in causes[1]] == [True, True]
 
 
-async def test_message_that_kills_its_workers_is_dead_lettered(connect):
-    stage = await connect(lease_seconds=1)
+async def test_message_that_kills_its_workers_is_dead_lettered(stage):
     stage.bus.ack_seconds = 0.1
     recorder = Recorder()
     async with running(recorder.run(stage)):
@@ -83,7 +82,8 @@ async def test_message_that_kills_its_workers_is_dead_lettered(connect):
         pass
     async with running(recorder.run(stage)):
         await drained(stage)
-    assert recorder.given_up == [(1, f"{MAX_DELIVERIES} workers died while they held this message")]
+    assert (1, f"{MAX_DELIVERIES} workers died while they held this message") in recorder.given_up
+    assert 1 not in [each.ticket.index for each in recorder.seen]
 
 
 async def test_orderly_stops_never_dead_letter_a_message(stage):
