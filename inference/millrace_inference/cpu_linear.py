@@ -1,15 +1,19 @@
 """Linear layers laid out for oneDNN, which multiplies a few rows faster than torch's default does."""
 
+import os
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 TYPICAL_ROWS = 64
+KERNELS_KEPT = 128  # oneDNN builds one for each shape and count of rows
 
 
 def prepack_linear_layers(model: nn.Module) -> None:
     """For a float32 model on an x86 CPU. Anywhere else, or without torch's operators, it changes nothing."""
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, str(KERNELS_KEPT))
     operators = torch.ops.mkldnn
     usable = torch.backends.cpu.get_cpu_capability().startswith("AVX") and all(
         hasattr(operators, name) for name in ("_reorder_linear_weight", "_linear_pointwise")

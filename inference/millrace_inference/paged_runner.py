@@ -13,7 +13,7 @@ from millrace_inference.prefix_cache import Node, Path, PrefixCache
 from millrace_inference.sequence import Sequence
 
 TOKENS_PER_PASS = {"cpu": 512, "cuda": 8192}
-CPU_CACHE_BYTES = 512 * 2**20
+CPU_CACHE_BYTES = 384 * 2**20
 CPU_CACHE_TOKENS = 8192
 GPU_CACHE_SHARE = 0.3
 

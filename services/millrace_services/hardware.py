@@ -1,12 +1,16 @@
-"""What this machine is good at, and how its cores are shared."""
+"""What this machine is good at, and how its cores and memory are shared."""
 
 import contextlib
+import ctypes
 import fcntl
 import secrets
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from millrace_schemas.job import Choice
+
+TRIM_SECONDS = 10
 
 
 def choose_dtype(requested: str, gpu_has_bf16: bool | None) -> Choice:
@@ -38,6 +42,7 @@ class CoreShare:
         self._folder, self._cores, self._set_threads = folder, cores, set_threads
         self._own = folder / secrets.token_hex(6)
         self._threads = 0
+        self._trimmed_at = 0.0
 
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:
@@ -48,6 +53,9 @@ class CoreShare:
                 yield
             finally:
                 self._own.unlink(missing_ok=True)
+                if time.monotonic() - self._trimmed_at > TRIM_SECONDS:
+                    _return_freed_memory()
+                    self._trimmed_at = time.monotonic()
 
     def rebalance(self, *_hook_arguments: object) -> None:
         """Cheap enough to call before every layer, from the thread that computes."""
@@ -56,6 +64,12 @@ class CoreShare:
         if threads != self._threads:
             self._set_threads(threads)
             self._threads = threads
+
+
+def _return_freed_memory() -> None:
+    """Tensors of ever-changing sizes leave holes in glibc's heap, which it would otherwise keep."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _is_locked(path: Path) -> bool:
