@@ -33,7 +33,7 @@ class ChatMessage(BaseModel):
     def plain(self) -> Message:
         message = self.model_dump(exclude_none=True)
         if isinstance(self.content, list):
-            message["content"] = "".join(part.text for part in self.content)
+            message["content"] = "\n".join(part.text for part in self.content)
         if self.role == "developer":
             message["role"] = "system"
         return message

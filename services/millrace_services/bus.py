@@ -27,6 +27,7 @@ INLINE_BYTES = 256 * 1024
 REFERENCE_HEADER = "Millrace-Blob"
 CONNECT_SECONDS = 60
 OUTAGE_SECONDS = 30
+WRONG_LAST_SEQUENCE = (10071, 10164)
 BROKER_AWAY = (
     TimeoutError,
     nats.errors.NoRespondersError,

@@ -16,9 +16,8 @@ from millrace_schemas.codec import S, from_json, to_json
 from millrace_schemas.errors import NotFound, Unavailable
 from millrace_schemas.job import Job
 from millrace_schemas.records import ApiKey, LeaseHolder, Model, Presence
-from millrace_services.bus import Bus, patiently
+from millrace_services.bus import WRONG_LAST_SEQUENCE, Bus, patiently
 
-WRONG_LAST_SEQUENCE = (10071, 10164)
 CONTENTION_TRIES = 200
 
 

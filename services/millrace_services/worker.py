@@ -10,12 +10,12 @@ import nats
 import structlog
 from nats.aio.msg import Msg
 from nats.js import JetStreamContext, api
-from nats.js.errors import NotFoundError
+from nats.js.errors import APIError, NotFoundError
 
 from millrace_schemas.codec import S, Unreadable
 from millrace_schemas.errors import Unavailable, describe
 from millrace_schemas.messages import DeadLetter
-from millrace_services.bus import DEAD_LETTERS, Bus, Lane, patiently
+from millrace_services.bus import DEAD_LETTERS, WRONG_LAST_SEQUENCE, Bus, Lane, patiently
 from millrace_services.waiting import cancel_all, first_of
 
 log = structlog.get_logger()
@@ -100,12 +100,16 @@ class Worker(Generic[S]):
             log.warning("left for redelivery", subject=delivery.subject, error=describe(error))
 
     async def _hand_back(self, delivery: Msg) -> None:
-        """An orderly stop is not the message's fault, so a fresh copy replaces one whose count is rising."""
-        if delivery.metadata.num_delivered == 1:
-            await delivery.nak()
-        else:
-            await self.bus.js.publish(delivery.subject, delivery.data, timeout=1, headers=delivery.headers)
-            await delivery.ack()
+        """An orderly stop is not the message's fault, so a fresh copy replaces it. A nak would count."""
+        # No copy is made where the queue was purged meanwhile, or already holds a newer one.
+        still_there = {api.Header.EXPECTED_LAST_SUBJECT_SEQUENCE.value: str(delivery.metadata.sequence.stream)}
+        headers = (delivery.headers or {}) | still_there
+        try:
+            await self.bus.js.publish(delivery.subject, delivery.data, timeout=1, headers=headers)
+        except APIError as error:
+            if error.err_code not in WRONG_LAST_SEQUENCE:
+                raise
+        await delivery.ack()
 
     async def _heartbeat(self, delivery: Msg) -> None:
         while True:

@@ -29,11 +29,12 @@ class Recorder:
         return Worker(stage.bus, TASKS, self.handle, self.give_up, 4, retry_seconds=0.01).run(*arguments)
 
 
-async def drained(stage):
-    async def empty():
-        return not await stage.bus.depth(TASKS)
+async def depth_is(stage, count):
+    return await stage.bus.depth(TASKS) == count
 
-    await eventually(empty)
+
+async def drained(stage):
+    await eventually(lambda: depth_is(stage, 0))
 
 
 @pytest.mark.parametrize("size", [2**20 - 200, 5_000_000])
@@ -89,10 +90,20 @@ async def test_message_that_kills_its_workers_is_dead_lettered(stage):
 async def test_orderly_stops_never_dead_letter_a_message(stage):
     recorder = Recorder(lambda _: asyncio.Event().wait())
     await send(stage, 0)
-    for count in range(1, MAX_DELIVERIES + 3):
+    for count in range(1, 4 * MAX_DELIVERIES):
         async with running(recorder.run(stage)):
             await eventually(lambda count=count: len(recorder.seen) >= count or recorder.given_up)
-    assert (recorder.given_up, await stage.bus.depth(TASKS)) == ([], 1)
+    await eventually(lambda: depth_is(stage, 1))
+    assert recorder.given_up == []
+
+
+async def test_stop_does_not_bring_back_a_purged_message(stage):
+    recorder = Recorder(lambda _: asyncio.Event().wait())
+    await send(stage, 0)
+    async with running(recorder.run(stage)):
+        await eventually(lambda: recorder.seen)
+        await stage.bus.purge(TASKS, "job-1", ">")
+    assert await depth_is(stage, 0)
 
 
 async def test_drain_finishes_work_in_hand(stage):
