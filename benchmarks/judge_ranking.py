@@ -21,8 +21,8 @@ import msgspec
 
 from millrace.stack.session import local_stack
 from millrace_judge.panel import Panel
-from millrace_schemas.job_spec import DEFAULT_JUDGE, RulerReward
 from millrace_schemas.messages import Group, Task, Ticket, Trajectory
+from millrace_schemas.reward_spec import DEFAULT_JUDGE, RulerReward
 from millrace_services.settings import Settings
 from millrace_services.stage import Stage
 

@@ -10,9 +10,10 @@ from millrace_gateway.task_sets import TaskSet
 from millrace_schemas.api import EvaluationView, GroupCounts, JobRequest, JobView
 from millrace_schemas.errors import BadInput
 from millrace_schemas.job import Job, Status
-from millrace_schemas.job_spec import JobSpec, PythonReward
+from millrace_schemas.job_spec import JobSpec
 from millrace_schemas.messages import Event, Policy
 from millrace_schemas.names import names_a_version
+from millrace_schemas.reward_spec import PythonReward
 from millrace_services.chat import chat_format
 from millrace_services.stage import Stage
 

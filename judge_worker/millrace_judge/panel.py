@@ -7,8 +7,8 @@ from typing import Any
 from millrace_judge.python_reward import PythonScorer
 from millrace_judge.ruler.scorer import RulerScorer
 from millrace_judge.scores import Scorer, apply_scores
-from millrace_schemas.job_spec import Reward
 from millrace_schemas.messages import Group
+from millrace_schemas.reward_spec import Reward
 from millrace_services.stage import Stage
 
 SCORERS: dict[str, Callable[[Any, Stage], Scorer]] = {

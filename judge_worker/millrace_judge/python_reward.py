@@ -7,8 +7,8 @@ from millrace_judge.python.pool import RewardPool
 from millrace_judge.python.process import ProcessLost, RewardProcess
 from millrace_judge.scores import Score
 from millrace_schemas.errors import BadInput
-from millrace_schemas.job_spec import PythonReward
 from millrace_schemas.messages import Group, Task, Trajectory
+from millrace_schemas.reward_spec import PythonReward
 
 if TYPE_CHECKING:  # the light client checks rewards too, and has no broker library
     from millrace_services.stage import Stage

@@ -6,8 +6,8 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from millrace_schemas.job_spec import Reward
 from millrace_schemas.messages import Group, Trajectory
+from millrace_schemas.reward_spec import Reward
 
 
 class Score(Struct):

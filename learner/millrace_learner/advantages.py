@@ -4,7 +4,7 @@ from collections.abc import Callable
 from statistics import fmean, pstdev
 from typing import NamedTuple
 
-from millrace_schemas.messages import Group
+from millrace_schemas.messages import Group, Turn
 
 TIE_TOLERANCE = 1e-6
 SMALLEST_SCALE = 1e-4
@@ -20,6 +20,10 @@ class Example(NamedTuple):
     tokens: list[int]  # ends with the sampled ones
     logprobs: list[float]  # the sampler's, one for each sampled token
     advantage: float
+
+    @classmethod
+    def to_imitate(cls, turn: Turn) -> "Example":
+        return cls(turn.prompt_ids + turn.sampled_ids, [0.0] * len(turn.sampled_ids), 1.0)
 
 
 def rewards_of(group: Group) -> list[float]:

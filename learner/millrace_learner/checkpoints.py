@@ -6,6 +6,7 @@ from typing import NamedTuple
 from millrace_schemas.codec import to_json, to_msgpack
 from millrace_schemas.job import Job
 from millrace_schemas.job_spec import TrainSpec
+from millrace_schemas.messages import Policy
 from millrace_schemas.records import Batch, Manifest
 from millrace_services.blobs import Blobs
 from millrace_services.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, JobFiles, checkpoint_step
@@ -43,8 +44,8 @@ class Checkpoints:
             await self._blobs.get(f"{self._files.optimizers}/{job.checkpoint}") if job.checkpoint else None,
         )
 
-    async def write(self, snapshot: Snapshot, batch: Batch, manifest: Manifest) -> str:
-        """Gives the adapter's folder. Nothing here counts until the job's record names the checkpoint."""
+    async def write(self, job: Job, snapshot: Snapshot, batch: Batch, manifest: Manifest) -> Policy:
+        """Gives the new version. Nothing here counts until the job's record names the checkpoint."""
         name, files = manifest.checkpoint, self._files
         adapter = f"{files.adapters}/{name}"
         await self._blobs.put(
@@ -56,7 +57,7 @@ class Checkpoints:
             self._blobs.put(f"{files.batches}/{name}", to_msgpack(batch)),
         )
         await self._blobs.put(f"{files.manifests}/{name}", to_json(manifest))
-        return adapter
+        return Policy(job.versions[0].base_model, adapter)
 
     async def prune(self, job: Job) -> None:
         """Never touches a step past the job's own, so even a fenced-out learner does no harm."""

@@ -171,8 +171,7 @@ class JobRun:
             metrics=metrics,
         )
         snapshot = await self._computed("the weights cannot be saved", trainer.snapshot)
-        adapter = await self._checkpoints.write(snapshot, Batch(groups=selection.groups), manifest)
-        policy = Policy(self._job.versions[0].base_model, adapter)
+        policy = await self._checkpoints.write(self._job, snapshot, Batch(groups=selection.groups), manifest)
         await self._commit(selection, (manifest, policy))
         await self._stage.bus.publish(
             WEIGHTS, NewVersion(job=self._job.id, step=step, policy=policy), self._job.id

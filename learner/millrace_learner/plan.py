@@ -9,6 +9,7 @@ from millrace_schemas.job import Choice
 from millrace_schemas.job_spec import TrainSpec
 
 MEASURED_RATE, MEASURED_WIDTH = 1e-4, 576
+IMITATION_FACTOR = 8  # a demonstration's gradient has no sampling noise, so it bears a longer step
 CPU_ACTIVATION_BYTES = 1.5 * 2**30
 GPU_ACTIVATION_SHARE = 0.25
 
@@ -16,8 +17,18 @@ GPU_ACTIVATION_SHARE = 0.25
 def choose_learning_rate(train: TrainSpec, width: int) -> Choice:
     if train.learning_rate != "auto":
         return Choice("learning_rate", train.learning_rate, "as set")
-    rate = float(f"{MEASURED_RATE * min(1, math.sqrt(MEASURED_WIDTH / width)):.2g}")
-    return Choice("learning_rate", rate, f"for LoRA on a model {width} wide")
+    return _automatic_rate("learning_rate", train.objective == "supervised", width)
+
+
+def choose_warmup_rate(train: TrainSpec, width: int) -> Choice:
+    if train.warmup_learning_rate != "auto":
+        return Choice("warmup_learning_rate", train.warmup_learning_rate, "as set")
+    return _automatic_rate("warmup_learning_rate", True, width)
+
+
+def _automatic_rate(name: str, imitating: bool, width: int) -> Choice:
+    rate = MEASURED_RATE * (IMITATION_FACTOR if imitating else 1) * min(1, math.sqrt(MEASURED_WIDTH / width))
+    return Choice(name, float(f"{rate:.2g}"), f"for LoRA on a model {width} wide")
 
 
 def choose_groups_per_step(train: TrainSpec, on_gpu: bool) -> Choice:

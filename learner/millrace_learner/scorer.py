@@ -19,7 +19,7 @@ class Scorer(nn.Module):
     def __init__(self, model: Any, temperature: float) -> None:
         super().__init__()
         self.model = model
-        self._temperature = temperature
+        self.temperature = temperature
         self._softcap = getattr(model.config, "final_logit_softcapping", None)
         self.shares_prefixes = model.config.model_type in PREFIX_SHARING_TYPES
         if self.shares_prefixes:
@@ -57,4 +57,4 @@ class Scorer(nn.Module):
         return self._pick(logits_PV, row_T, ids_T)
 
     def _pick(self, logits_PV: Tensor, row_T: Tensor, ids_T: Tensor) -> Tensor:
-        return (logits_PV.float() / self._temperature).log_softmax(1)[row_T, ids_T]
+        return (logits_PV.float() / self.temperature).log_softmax(1)[row_T, ids_T]

@@ -22,7 +22,7 @@ from millrace_learner.loss import kl_penalty, policy_gradient
 from millrace_learner.packing import Pack, pack
 from millrace_learner.scorer import Scorer
 from millrace_schemas.errors import MillraceError
-from millrace_schemas.job import Choice
+from millrace_schemas.job import Choice, Phase
 from millrace_schemas.job_spec import TrainSpec
 from millrace_services.hardware import CoreShare, choose_dtype
 from millrace_services.model_files import cached_first
@@ -49,9 +49,9 @@ class Trainer:
         self._model = peft.get_peft_model(base.to("cuda" if on_gpu else "cpu"), config).eval()
         self.parameters = {name: each for name, each in self._model.named_parameters() if each.requires_grad}
         rate = plan.choose_learning_rate(train, base.config.get_text_config().hidden_size)
-        self._optimizer = torch.optim.AdamW(
-            self.parameters.values(), float(rate.value), weight_decay=0, fused=True
-        )
+        warmup_rate = plan.choose_warmup_rate(train, base.config.get_text_config().hidden_size)
+        self._rate, self._warmup_rate, self._imitating = float(rate.value), float(warmup_rate.value), False
+        self._optimizer = torch.optim.AdamW(self.parameters.values(), self._rate, weight_decay=0, fused=True)
         if start:
             self._restore(start)
         self.scorer = Scorer(self._model, train.temperature)
@@ -59,6 +59,7 @@ class Trainer:
         batch, pack_tokens = plan.choose_groups_per_step(train, on_gpu), plan.choose_pack_tokens(base)
         self.groups_per_step, self.pack_tokens = int(batch.value), int(pack_tokens.value)
         self.plan = [backend, dtype, rate, batch, pack_tokens, plan.choose_zero_stage(train)]
+        self.warmup_plan = [warmup_rate]
         if rank != train.lora_rank:
             self.plan.append(Choice("lora_rank", rank, "that of the version that the job starts from"))
         self._cores = CoreShare(cores_folder, CORES, torch.set_num_threads)
@@ -70,8 +71,12 @@ class Trainer:
         for layer in [] if on_gpu else self._layers:
             layer.register_forward_hook(partial(_share_cores, self._cores))
 
-    def update(self, examples: list[Example]) -> dict[str, float] | None:
+    def update(self, examples: list[Example], phase: Phase = "rl") -> dict[str, float] | None:
         """One step. None where the gradient was not finite, which leaves the weights as they were."""
+        self._imitating = phase in ("warmup", "supervised")
+        self.scorer.temperature = 1.0 if self._imitating else self._train.temperature
+        for group in self._optimizer.param_groups:
+            group["lr"] = self._warmup_rate if phase == "warmup" else self._rate
         with self._cores.busy():
             metrics = self.accumulate(examples)
             gradients = [each.grad for each in self.parameters.values() if each.grad is not None]
@@ -81,6 +86,12 @@ class Trainer:
                 return None
             self._backend.step()
         return metrics
+
+    def reset_optimizer(self) -> None:
+        """The moments of one objective would set the step size of the next."""
+        for moments in self._optimizer.state.values():
+            for tensor in moments.values():
+                tensor.zero_()
 
     def accumulate(self, examples: list[Example]) -> dict[str, float]:
         """Leaves the batch's gradient on the parameters, in smaller packs if memory runs out."""
@@ -148,7 +159,8 @@ class Trainer:
             layer.training = len(pack.tokens) > self.pack_tokens
         logprobs_T = self._backend(pack)
         sampler_T, advantages_T = logprobs_T.new_tensor([pack.sampler_logprobs, pack.advantages])
-        ratio_T = (logprobs_T.detach() - sampler_T).exp()
+        # A demonstration has no sampler: with a ratio and an advantage of 1, the loss is cross-entropy.
+        ratio_T = torch.ones_like(sampler_T) if self._imitating else (logprobs_T.detach() - sampler_T).exp()
         loss_T = policy_gradient(logprobs_T, ratio_T, advantages_T)
         if reference_T is not None:
             loss_T = loss_T + self._train.kl * kl_penalty(logprobs_T, reference_T)

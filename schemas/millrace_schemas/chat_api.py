@@ -29,6 +29,7 @@ class ChatMessage(BaseModel):
     name: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
+    weight: Literal[0, 1] | None = None  # 0 in a demonstration: shown, and not imitated
 
     def plain(self) -> Message:
         message = self.model_dump(exclude_none=True)

@@ -12,6 +12,11 @@ from millrace_schemas.messages import JudgeUsage, Policy
 
 Status = Literal["queued", "running", "paused", "succeeded", "failed", "cancelled"]
 
+Phase = Literal["probe", "warmup", "rl", "supervised"]
+"""A probe samples groups as RL does. If they carry a signal RL begins, and otherwise a round of warm-up."""
+Source = Literal["workers", "runner", "sdk"]
+"""Who makes a job's groups: the server's workers, runners on the user's side, or the user's own loop."""
+
 MOVES: dict[Status, set[Status]] = {
     "queued": {"running", "paused", "failed", "cancelled"},
     "running": {"paused", "succeeded", "failed", "cancelled"},
@@ -44,6 +49,20 @@ class Evaluation(Struct, kw_only=True):
     stderr: float = 0.0
     unscored: int = 0
     parts: dict[str, float] = {}
+    metrics: dict[str, float] = {}
+    environments: dict[str, float] = {}  # the reward in each, where there are several
+
+
+class PostedBatch(Struct):
+    """Groups that the user's own loop sent for one step."""
+
+    id: str
+    first: int
+    count: int
+
+    @property
+    def indexes(self) -> range:
+        return range(self.first, self.first + self.count)
 
 
 class EarlyStop(Struct):
@@ -63,6 +82,8 @@ class Job(Stored, kw_only=True):
     eval_tasks: str
     first_version: int  # step n is the version name@(first_version + n)
     created_at: float = field(default_factory=time.time)
+    source: Source = "workers"
+    demonstrations: str | None = None  # a task set
 
     # Written by the gateway.
     status: Status = "queued"
@@ -74,6 +95,8 @@ class Job(Stored, kw_only=True):
     finished_at: float | None = None
     resumes: int = 0
     tidied: bool = False  # its queues are cleared and its last event is out
+    posted: list[PostedBatch] = []  # the unsettled and the last few, oldest first
+    closed: bool = False  # the user's loop will post no more
 
     # Written by the learner whose token is in `learner`.
     learner: str | None = None
@@ -81,6 +104,8 @@ class Job(Stored, kw_only=True):
     plan: list[Choice] = []
     groups_per_step: int | None = None
     step: int = 0
+    phase: Phase = "rl"
+    warmup_steps: int = 0  # made so far; they count in `step`, and come on top of the job file's `steps`
     checkpoint: str | None = None
     versions: dict[int, Policy]  # by step: those still kept
     last_batch: int = 0  # groups that the last update settled, ties included
@@ -99,6 +124,14 @@ class Job(Stored, kw_only=True):
         return not self.active and self.status != "paused"
 
     @property
+    def last_step(self) -> int:
+        return self.warmup_steps + int(self.spec["train"]["steps"])
+
+    @property
+    def imitating(self) -> bool:
+        return self.phase in ("warmup", "supervised")
+
+    @property
     def best_step(self) -> int | None:
         """The step with the best held-out reward; on a tie, the later one, unless that tie is with step 0."""
         if not self.evals:
@@ -106,10 +139,12 @@ class Job(Stored, kw_only=True):
         return max(self.evals, key=lambda each: (each.reward, each.step == 0, each.step)).step
 
     def evals_due(self, every: int) -> list[int]:
-        """The periodic evaluations, step 0 included, whose version exists and whose result does not."""
-        return list(
-            range((self.evals[-1].step // every + 1) * every if self.evals else 0, self.step + 1, every)
-        )
+        """The evaluations not yet made: at step 0, after the warm-up, and every so many steps from there."""
+        if self.source == "sdk":
+            return []
+        periodic = () if self.phase in ("probe", "warmup") else range(self.warmup_steps, self.step + 1, every)
+        last = self.evals[-1].step if self.evals else -1
+        return sorted(step for step in {0, *periodic} if step > last)
 
     def batch_limit(self, max_staleness: int) -> int:
         """The most groups that one update settles: spares stand in for ties, but no step waits for ever."""

@@ -1,18 +1,19 @@
 """The job file. Each description is also the key's line in the reference."""
 
-import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from millrace_schemas.names import MODEL_NAME
-
-DEFAULT_JUDGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-Auto = Literal["auto"]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+from millrace_schemas.agent_spec import AgentSpec, McpServer
+from millrace_schemas.reward_spec import (
+    JudgeReward,
+    PythonReward,
+    Reward,
+    Rewards,
+    RulerReward,
+    TextSimilarity,
+)
+from millrace_schemas.section import Auto, ModelSection, PlainName, Section
 
 
 class DataSpec(Section):
@@ -20,68 +21,26 @@ class DataSpec(Section):
     eval: str | None = Field(None, description="Held-out rows. Without it, a stable share of `train`.")
     system: str | None = Field(None, description="System message; may use `{{column}}`.")
     prompt: str | None = Field(None, description="User message, with `{{column}}` filled from the row.")
-
-
-class RewardSection(Section):
-    name: str | None = Field(None, min_length=1, description="What this part is called in reports.")
-    weight: float = Field(1.0, description="Multiplies this part in the sum. 0 reports it only.")
-
-
-class PythonReward(RewardSection):
-    type: Literal["python"]
-    function: str = Field(description="`file.py:name` of the function that scores a reply.")
-    timeout: float = Field(30.0, gt=0, description="Seconds that one call may take.")
-
-    @field_validator("function")
-    @classmethod
-    def _file_and_name(cls, function: str) -> str:
-        file, _, name = function.rpartition(":")
-        if not file.endswith(".py") or not name.isidentifier():
-            raise ValueError('write it as "file.py:function", for example "reward.py:score"')
-        return function
-
-    @property
-    def label(self) -> str:
-        return self.name or self.function.rpartition(":")[2]
-
-
-class RulerReward(RewardSection):
-    type: Literal["ruler"]
-    model: str = Field(DEFAULT_JUDGE, min_length=1, description="The judge.")
-    base_url: str | None = Field(
-        None, description="An OpenAI-compatible endpoint. Without it, Millrace serves the judge."
+    reference: str | None = Field(
+        None, description="The right answer, with `{{column}}`. By default, the column `reference`."
     )
-    api_key_env: str | None = Field(None, description="The variable that holds the endpoint's key.")
-    rubric: str | None = Field(None, description="What a good attempt is, in your words.")
-    mode: Literal["auto", "listwise", "logprob"] = Field(
-        "auto", description="`auto` is `listwise` with `base_url`, else `logprob`."
+    demonstrations: str | None = Field(None, description="Whole conversations to imitate, as chat rows.")
+
+
+class TeacherSpec(ModelSection):
+    min_reward: float | None = Field(
+        None, description="With it, the job's rewards score the teacher, and lower attempts are left out."
     )
-    context_tokens: int | None = Field(
-        None, ge=512, description="The judge's context, where it is smaller than Millrace would assume."
-    )
-    timeout: float = Field(600.0, gt=0, description="Seconds that one call may take, with its retries.")
-
-    @model_validator(mode="after")
-    def _endpoint_is_whole(self) -> Self:
-        if self.base_url is None:
-            if self.api_key_env:
-                raise ValueError("api_key_env needs base_url")
-        elif not re.match(r"https?://[^/\s]", self.base_url):
-            raise ValueError("base_url must start with http:// or https://")
-        elif "model" not in self.model_fields_set:
-            raise ValueError("base_url needs model: the judge's name at that endpoint")
-        return self
-
-    @property
-    def label(self) -> str:
-        return self.name or "ruler"
-
-
-Reward = Annotated[PythonReward | RulerReward, Field(discriminator="type")]
 
 
 class TrainSpec(Section):
-    steps: int = Field(100, ge=1, le=10**7, description="Updates to make.")
+    objective: Literal["rl", "supervised"] = Field(
+        "rl", description="`supervised` imitates demonstrations, reference answers or the teacher."
+    )
+    steps: int = Field(100, ge=1, le=10**7, description="Updates to make, after any warm-up.")
+    warmup: Annotated[int, Field(ge=0, le=10**6)] | Auto = Field(
+        "auto", description="Supervised steps before RL. `auto`: until the groups carry a signal."
+    )
     group_size: int = Field(8, ge=2, le=128, description="Attempts at each task.")
     groups_per_step: Annotated[int, Field(ge=1, le=1024)] | Auto = Field(
         "auto", description="Groups in an update."
@@ -92,13 +51,16 @@ class TrainSpec(Section):
     temperature: float = Field(1.0, ge=0.05, le=2, description="Sampling temperature in training.")
     top_p: float = Field(1.0, description="Must be 1 in training.")
     learning_rate: Annotated[float, Field(gt=0, le=1)] | Auto = Field("auto", description="AdamW's rate.")
+    warmup_learning_rate: Annotated[float, Field(gt=0, le=1)] | Auto = Field(
+        "auto", description="AdamW's rate during the warm-up."
+    )
     advantage: Literal["auto", "center", "deviation", "mean"] = Field(
         "auto", description="What divides reward minus the group's mean: nothing, the deviation or the mean."
     )
-    method: Literal["lora"] = Field("lora", description="What is trained.")
+    method: Literal["lora", "full"] = Field("lora", description="An adapter, or all parameters.")
     lora_rank: int = Field(16, ge=1, le=512, description="Rank of the adapter, on all linear layers.")
     dtype: Literal["auto", "float32", "bfloat16"] = Field("auto", description="The learner's base weights.")
-    zero_stage: Literal["auto", 0] = Field("auto", description="DeepSpeed's ZeRO stage.")
+    zero_stage: Literal["auto", 0, 1, 2, 3] = Field("auto", description="DeepSpeed's ZeRO stage.")
     max_staleness: int = Field(4, ge=0, le=64, description="Versions that a group may lag and still train.")
     kl: float = Field(0.0, ge=0, description="Weight of a KL penalty against the base model.")
 
@@ -110,32 +72,99 @@ class TrainSpec(Section):
         return top_p
 
 
-def _default_rewards() -> list[Any]:
-    return [RulerReward(type="ruler")]
+class EnvironmentSpec(AgentSpec):
+    """Tasks, the way that attempts at them unfold, and their rewards."""
+
+    name: PlainName = Field(description="What this environment is called in reports.")
+    weight: float = Field(1.0, gt=0, description="Its share of the groups, against the others' weights.")
+    data: DataSpec
+    rewards: Rewards = []
+    mcp_servers: dict[PlainName, McpServer] = {}
+
+    @model_validator(mode="after")
+    def _tools_have_a_caller(self) -> Self:
+        _check_tools(self, self.mcp_servers)
+        return self
+
+    @property
+    def is_agent(self) -> bool:
+        return bool(self.code or self.mcp_servers or self.mcp_config)
 
 
 class JobSpec(Section):
-    name: str = Field(description="The model's name; its versions are `name@N`.")
+    name: PlainName = Field(description="The model's name; its versions are `name@N`.")
     base_model: str = Field(min_length=1, description="A hub name, a folder, or an earlier `name@12`.")
-    data: DataSpec
-    rewards: list[Reward] = Field(default_factory=_default_rewards, min_length=1)
+    data: DataSpec | None = None
+    rewards: Rewards = []
+    environment: AgentSpec = Field(default_factory=AgentSpec)
+    mcp_servers: dict[PlainName, McpServer] = {}
+    environments: list[EnvironmentSpec] = []
+    teacher: TeacherSpec | None = None
     train: TrainSpec = Field(default_factory=TrainSpec)
 
-    @field_validator("name")
+    @field_validator("environments")
     @classmethod
-    def _plain_name(cls, name: str) -> str:
-        if not re.fullmatch(MODEL_NAME, name):
-            raise ValueError(
-                'use at most 64 letters, digits, "-", "_" or ".", starting with a letter or digit'
-            )
-        return name
+    def _names_differ(cls, environments: list[EnvironmentSpec]) -> list[EnvironmentSpec]:
+        names = [each.name for each in environments]
+        if repeated := next((name for name in names if names.count(name) > 1), None):
+            raise ValueError(f'two environments are called "{repeated}"; give one a different name')
+        return environments
 
-    @field_validator("rewards")
-    @classmethod
-    def _parts_can_be_told_apart(cls, rewards: list[Reward]) -> list[Reward]:
-        labels = [reward.label for reward in rewards]
-        if repeated := next((label for label in labels if labels.count(label) > 1), None):
-            raise ValueError(f'two rewards are called "{repeated}"; give one a different name')
-        if not any(reward.weight for reward in rewards):
-            raise ValueError("every weight is 0, so nothing would be learned")
-        return rewards
+    @model_validator(mode="after")
+    def _whole(self) -> Self:
+        if not self.environments:
+            if self.data is None:
+                raise ValueError('no [data] table; add one, with train = "your-file.csv"')
+            _check_tools(self.environment, self.mcp_servers)
+            self.rewards = self._or_default(self.rewards, self.environment)
+        elif self.data or self.rewards or self.mcp_servers or self.environment != AgentSpec():
+            raise ValueError(
+                "with [[environments]], each has its own data, rewards and tools: "
+                "write [environments.data], [[environments.rewards]] and so on below it"
+            )
+        for each in self.environments:
+            each.rewards = self._or_default(each.rewards, each)
+        return self
+
+    def _or_default(self, rewards: list[Reward], agent: AgentSpec) -> list[Reward]:
+        if agent.code or any(reward.weight for reward in rewards):
+            return rewards
+        if rewards:
+            raise ValueError("rewards: every weight is 0, so nothing would be learned")
+        if self.train.objective == "supervised" and not self.teacher:
+            return [TextSimilarity(type="text_similarity")]
+        return [RulerReward(type="ruler")]
+
+    @property
+    def mix(self) -> list[EnvironmentSpec]:
+        """The job's environments. Without `[[environments]]` there is one, whose name is empty."""
+        if self.data is None:
+            return self.environments
+        tables = {"data": self.data, "rewards": self.rewards, "mcp_servers": self.mcp_servers}
+        return [EnvironmentSpec.model_construct(name="", **dict(self.environment), **tables)]
+
+    def environment_named(self, name: str) -> EnvironmentSpec:
+        return next(each for each in self.mix if each.name == name)
+
+    @property
+    def helpers(self) -> list[ModelSection]:
+        """The judges and the teacher."""
+        judges = [each for part in self.mix for each in part.rewards if isinstance(each, JudgeReward)]
+        return [*judges, *filter(None, [self.teacher])]
+
+    @property
+    def own_work(self) -> str | None:
+        """The first thing in the job that takes its user's code or secrets, as words after "let jobs"."""
+        for each in self.mix:
+            if any(isinstance(reward, PythonReward) for reward in each.rewards):
+                return "run Python rewards"
+            if each.is_agent:
+                return "run their own tools or environments"
+        if called := next((each for each in self.helpers if each.base_url), None):
+            return f"call a {'teacher' if called is self.teacher else 'judge'} at base_url"
+        return None
+
+
+def _check_tools(agent: AgentSpec, servers: dict[str, McpServer]) -> None:
+    if agent.rollout and (servers or agent.mcp_config):
+        raise ValueError("a rollout function calls its own tools, so remove the MCP servers, or rollout")

@@ -11,6 +11,10 @@ from millrace_schemas.codec import Stored
 
 Message = dict[str, Any]
 """A chat message in OpenAI's shape, with `content` as a string or None."""
+Tool = dict[str, Any]
+"""A tool in OpenAI's shape: `{"type": "function", "function": {"name": ..., "parameters": ...}}`."""
+Finish = Literal["stop", "length", "truncated", "turns"]
+"""How an attempt ended: by itself, at `max_tokens`, at the end of the context, or at `max_turns`."""
 
 
 class Task(Stored, kw_only=True):
@@ -19,18 +23,21 @@ class Task(Stored, kw_only=True):
     messages: list[Message]
     fields: dict[str, Any] = {}
     origin: str = ""  # "train.csv line 14"
+    tools: list[Tool] = []
+    environment: str = ""  # its name, in a job with several
 
 
 class Policy(Struct, frozen=True):
-    """Weights to sample from: a base model, and perhaps an adapter's folder in the blob store."""
+    """Weights to sample from: a base model, perhaps with folders in the blob store that change it."""
 
     base_model: str
     adapter: str | None = None
+    weights: str | None = None  # all parameters, in place of the base model's own
 
     @property
     def served_name(self) -> str:
         # A folder is never written twice, so an engine's cache cannot serve old weights under it.
-        return self.adapter or self.base_model
+        return self.adapter or self.weights or self.base_model
 
 
 class Ticket(Struct, frozen=True):
@@ -48,6 +55,7 @@ class Ticket(Struct, frozen=True):
 class Assignment(Stored, kw_only=True):
     ticket: Ticket
     task: Task
+    demonstration: bool = False  # to imitate: the task's own conversation, or else the teacher's attempt
 
 
 class Turn(Struct):
@@ -55,7 +63,7 @@ class Turn(Struct):
 
     prompt_ids: list[int]
     sampled_ids: list[int]
-    logprobs: list[float]
+    logprobs: list[float]  # none in a demonstration, which was not sampled
 
 
 class Trajectory(Struct, kw_only=True):
@@ -63,7 +71,7 @@ class Trajectory(Struct, kw_only=True):
 
     messages: list[Message]  # those after the task's own
     turns: list[Turn] = []
-    finish: Literal["stop", "length", "truncated"] = "stop"  # truncated: the context ran out
+    finish: Finish = "stop"
     reward: float | None = None
     stand_in: bool = False  # the reward only says that the attempts tie, not how good they are
     parts: dict[str, float] = {}  # each reward's own score, by label, before its weight
@@ -98,6 +106,8 @@ class Group(Stored, kw_only=True):
     trajectories: list[Trajectory] = []
     judge_usage: JudgeUsage = field(default_factory=JudgeUsage)
     error: str | None = None  # the whole group failed
+    demonstration: bool = False  # its attempts are imitated, whatever their rewards
+    relative: bool = False  # the rewards are wins and losses within the group, so already advantages
 
     @property
     def cause(self) -> str | None:
@@ -134,7 +144,7 @@ class LoadReply(Stored, kw_only=True):
 
 
 class Event(Stored, kw_only=True):
-    kind: Literal["status", "plan", "step", "eval", "warning"]
+    kind: Literal["status", "plan", "phase", "step", "eval", "warning"]
     message: str
     data: dict[str, Any] = {}
     time: float = field(default_factory=time.time)

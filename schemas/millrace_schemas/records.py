@@ -39,6 +39,7 @@ class TaskIndex(Stored, kw_only=True):
     """Where each task of a task set starts in its file; the last offset is the file's size."""
 
     offsets: list[int]
+    environments: dict[str, list[int]] = {}  # the tasks of each, where they name one
 
 
 class ApiKey(Stored, kw_only=True):

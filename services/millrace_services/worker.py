@@ -102,7 +102,9 @@ class Worker(Generic[S]):
     async def _hand_back(self, delivery: Msg) -> None:
         """An orderly stop is not the message's fault, so a fresh copy replaces it. A nak would count."""
         # No copy is made where the queue was purged meanwhile, or already holds a newer one.
-        still_there = {api.Header.EXPECTED_LAST_SUBJECT_SEQUENCE.value: str(delivery.metadata.sequence.stream)}
+        still_there = {
+            api.Header.EXPECTED_LAST_SUBJECT_SEQUENCE.value: str(delivery.metadata.sequence.stream)
+        }
         headers = (delivery.headers or {}) | still_there
         try:
             await self.bus.js.publish(delivery.subject, delivery.data, timeout=1, headers=headers)

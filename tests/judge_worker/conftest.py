@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 
 from millrace_judge.panel import Panel
-from millrace_schemas.job_spec import PythonReward, RulerReward
+from millrace_schemas.reward_spec import PythonReward, RulerReward
 
 
 @pytest.fixture

@@ -84,7 +84,7 @@ def _load(job_file: Path) -> tuple["JobSpec", "TaskSets"]:
     from millrace.files.job_file import load_job
     from millrace.files.tasks import load_tasks
     from millrace_judge.python_reward import check_python_reward
-    from millrace_schemas.job_spec import PythonReward
+    from millrace_schemas.reward_spec import PythonReward
 
     spec = load_job(job_file)
     tasks = load_tasks(spec)

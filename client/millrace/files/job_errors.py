@@ -8,7 +8,8 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from millrace.files.columns import find_column
-from millrace_schemas.job_spec import DataSpec, JobSpec, PythonReward, RulerReward, TrainSpec
+from millrace_schemas.job_spec import DataSpec, JobSpec, TrainSpec
+from millrace_schemas.reward_spec import PythonReward, RulerReward
 
 Key = tuple[str | int, ...]
 """The way to a value, such as ("rewards", 0, "weight")."""

@@ -14,7 +14,8 @@ from millrace.files.reward_source import function_names, may_define, parse_rewar
 from millrace.files.rows import is_url
 from millrace.files.text import read_lines
 from millrace_schemas.errors import BadInput
-from millrace_schemas.job_spec import JobSpec, PythonReward
+from millrace_schemas.job_spec import JobSpec
+from millrace_schemas.reward_spec import PythonReward
 
 _STATEMENT = re.compile(r"""\s*(\[|[\w"'. -]+\s*=)""")
 _POSITION = re.compile(r" \(at (?:line (\d+), column \d+|end of document)\)$")

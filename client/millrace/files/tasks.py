@@ -13,8 +13,9 @@ from millrace.files.prompts import PLACEHOLDER, build_prompt
 from millrace.files.reward_source import field_spellings, parse_reward
 from millrace.files.rows import Row, file_name, read_rows
 from millrace_schemas.errors import BadInput
-from millrace_schemas.job_spec import DataSpec, JobSpec, PythonReward
+from millrace_schemas.job_spec import DataSpec, JobSpec
 from millrace_schemas.messages import Task
+from millrace_schemas.reward_spec import PythonReward
 
 HELD_OUT_SHARE = 0.1
 MOST_HELD_OUT = 200

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from millrace_judge.python.process import ProcessLost, RewardProcess
 from millrace_judge.python.wire import Result
 from millrace_schemas.errors import BadInput
-from millrace_schemas.job_spec import PythonReward
 from millrace_schemas.messages import Task, Trajectory
+from millrace_schemas.reward_spec import PythonReward
 from millrace_services.waiting import happened
 
 MOST_PROCESSES = 8

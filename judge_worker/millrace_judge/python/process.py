@@ -13,8 +13,8 @@ import structlog
 
 from millrace_judge.python.wire import LENGTH_BYTES, Call, Loaded, Result, frame
 from millrace_schemas.errors import BadInput, MillraceError, describe
-from millrace_schemas.job_spec import PythonReward
 from millrace_schemas.messages import Task, Trajectory
+from millrace_schemas.reward_spec import PythonReward
 
 T = TypeVar("T")
 log = structlog.get_logger()

@@ -16,8 +16,8 @@ from msgspec import Struct
 
 from millrace_judge.ruler.judge import BadVerdict, TooLong
 from millrace_schemas.errors import BadInput, Unavailable, describe
-from millrace_schemas.job_spec import RulerReward
 from millrace_schemas.messages import JudgeUsage, Message
+from millrace_schemas.reward_spec import RulerReward
 
 if TYPE_CHECKING:
     from openai import AsyncOpenAI

@@ -11,8 +11,8 @@ from millrace_judge.ruler.served import ServedJudge
 from millrace_judge.ruler.verdicts import VerdictCache, digest
 from millrace_judge.scores import Score
 from millrace_schemas.errors import MillraceError
-from millrace_schemas.job_spec import RulerReward
 from millrace_schemas.messages import Group, Trajectory
+from millrace_schemas.reward_spec import RulerReward
 from millrace_services.stage import Stage
 
 NOTHING_TO_COMPARE = Score(

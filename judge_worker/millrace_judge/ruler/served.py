@@ -6,8 +6,8 @@ from typing import Any
 from millrace_judge.ruler.judge import BadVerdict, TooLong
 from millrace_schemas.completions import CompletionChoice, Sampling, StructuredOutputs, token_id
 from millrace_schemas.errors import Unavailable
-from millrace_schemas.job_spec import RulerReward
 from millrace_schemas.messages import JudgeUsage, Message, Policy
+from millrace_schemas.reward_spec import RulerReward
 from millrace_services.chat import chat_format
 from millrace_services.inference_client import ContextFull, InferenceClient
 from millrace_services.stage import Stage

@@ -7,7 +7,8 @@ import pytest
 
 from millrace.files.job_file import load_job
 from millrace_schemas.errors import BadInput
-from millrace_schemas.job_spec import DataSpec, JobSpec, PythonReward, RulerReward, TrainSpec
+from millrace_schemas.job_spec import DataSpec, JobSpec, TrainSpec
+from millrace_schemas.reward_spec import PythonReward, RulerReward
 
 JOB = '''\
 name = "triage"

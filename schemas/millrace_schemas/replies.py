@@ -1,0 +1,30 @@
+"""One call to a model, in messages, and its answer in both messages and tokens."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from millrace_schemas.messages import Message, Tool, Turn
+
+
+class Prompt(Struct, kw_only=True, omit_defaults=True):
+    messages: Annotated[list[Message], Meta(min_length=1)]
+    tools: list[Tool] = []
+    must_call: list[str] = []  # the reply is held to one call of one of these tools
+    schema: dict[str, Any] | None = None  # the reply is held to this JSON Schema
+    max_tokens: Annotated[int, Meta(ge=1)] = 256
+    temperature: Annotated[float, Meta(ge=0, le=2)] = 1.0
+    n: Annotated[int, Meta(ge=1, le=128)] = 1
+    seed: int | None = None
+    stop: list[str] = []
+    given: Message | None = None  # nothing is sampled: the answer is this reply, with its tokens
+    affinity: str = ""  # calls that share a prefix share this, so that they meet one replica's cache
+
+
+class Reply(Struct, kw_only=True):
+    message: Message
+    finish: Literal["stop", "length", "truncated"] = "stop"
+    turn: Turn | None = None  # none from a model that is not ours, or with an `error`
+    error: str | None = None  # why this reply cannot be trained on
+    prompt_tokens: int = 0
+    completion_tokens: int = 0

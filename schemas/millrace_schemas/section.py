@@ -1,0 +1,63 @@
+"""What the tables of a job file have in common."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+
+from millrace_schemas.names import MODEL_NAME
+
+Auto = Literal["auto"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, serialize_by_alias=True)
+
+
+def _plain_name(name: str) -> str:
+    if not re.fullmatch(MODEL_NAME, name):
+        raise ValueError('use at most 64 letters, digits, "-", "_" or ".", starting with a letter or digit')
+    return name
+
+
+PlainName = Annotated[str, AfterValidator(_plain_name)]
+
+
+def names_code(example: str) -> Any:
+    """Validates a `file.py:name`."""
+
+    def check(target: str | None) -> str | None:
+        file, _, name = (target or "").rpartition(":")
+        if target is not None and not (file.endswith(".py") and name.isidentifier()):
+            kind = "function" if example.rpartition(":")[2].islower() else "Class"
+            raise ValueError(f'write it as "file.py:{kind}", for example "{example}"')
+        return target
+
+    return AfterValidator(check)
+
+
+def check_url(key: str, url: str) -> None:
+    if not re.match(r"https?://[^/\s]", url):
+        raise ValueError(f"{key} must start with http:// or https://")
+
+
+class ModelSection(Section):
+    """A model that helps with a job: one that Millrace serves, or one at an endpoint."""
+
+    model: str = Field(min_length=1, description="A hub name, a folder, or its name at `base_url`.")
+    base_url: str | None = Field(
+        None, description="An OpenAI-compatible endpoint. Without it, Millrace serves the model."
+    )
+    api_key_env: str | None = Field(None, description="The variable that holds the endpoint's key.")
+    timeout: float = Field(600.0, gt=0, description="Seconds that one call may take, with its retries.")
+
+    @model_validator(mode="after")
+    def _endpoint_is_whole(self) -> Self:
+        if self.base_url is None:
+            if self.api_key_env:
+                raise ValueError("api_key_env needs base_url")
+            return self
+        check_url("base_url", self.base_url)
+        if "model" not in self.model_fields_set:
+            raise ValueError("base_url needs model: its name at that endpoint")
+        return self
