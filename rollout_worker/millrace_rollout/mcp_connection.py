@@ -190,7 +190,7 @@ class Connection:
             cause = f"`{' '.join([self._spec.command or '', *self._spec.args])}` exited"
         # Cut after hiding, so that no half of a secret is left.
         tail = "\n".join(self._variables.hide(await self._stderr.read())[-1500:].strip().splitlines()[-12:])
-        return self._variables.hide(cause) + (f". Its stderr ends:\n{tail}" if tail else "")
+        return self._variables.hide(cause) + (f"\nIts stderr ends:\n{tail}" if tail else "")
 
 
 class _StderrTail:

@@ -48,8 +48,7 @@ class SupervisedServer:
         await asyncio.gather(*(each.close() for each in self._connections))
 
     def _shared_connection(self) -> Connection:
-        if self._shared is None or (self._shared.ended and not _failed_lately(self._shared)):
-            self._shared = self._connect()
+        self._shared = self._renewed(self._shared)
         return self._shared
 
     async def _retry(self, tool: str, arguments: dict[str, Any]) -> types.CallToolResult:
@@ -63,19 +62,19 @@ class SupervisedServer:
                 self._spares.pop().end()
 
     async def _call_alone(self, tool: str, arguments: dict[str, Any]) -> types.CallToolResult:
-        connection = self._spares.pop() if self._spares else self._connect()
+        connection = self._renewed(self._spares.pop() if self._spares else None)
         try:
-            result = await connection.call(tool, arguments)
+            return await connection.call(tool, arguments)
         except BaseException:
-            if connection.failed_at is None:
-                connection.end()  # the tool may still be running in it
-            else:
-                self._spares.append(connection)  # the calls that wait get its error, and start no more
+            connection.end()  # the tool may still be running in it
             raise
-        self._spares.append(connection)
-        return result
+        finally:
+            self._spares.append(connection)
 
-    def _connect(self) -> Connection:
+    def _renewed(self, old: Connection | None) -> Connection:
+        """`old`, while it lasts. One that did not start is kept a while too, for its error."""
+        if old and (not old.ended or _failed_lately(old)):
+            return old
         if self._closed:
             raise CallFailed("the tool's server was closed")
         connection = Connection(self.name, self.spec, self.variables)

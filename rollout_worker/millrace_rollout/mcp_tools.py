@@ -66,6 +66,8 @@ class Toolbox:
             return "Error: the arguments are nested too deeply, or hold text that is not valid Unicode"
         try:
             result = await offer.server.call(offer.tool.name, arguments)
+        except BadInput as error:  # it did not start again; its stderr is no use to the model
+            return _error_text(offer, str(error).partition("\n")[0])
         except Exception as error:  # also a reply that the SDK cannot read
             return _error_text(offer, describe(error))
         text = _text_of(result)
