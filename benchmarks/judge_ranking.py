@@ -21,6 +21,7 @@ import msgspec
 
 from millrace.stack.session import local_stack
 from millrace_judge.panel import Panel
+from millrace_judge.venue import Venue
 from millrace_schemas.messages import Group, Task, Ticket, Trajectory
 from millrace_schemas.reward_spec import DEFAULT_JUDGE, RulerReward
 from millrace_services.settings import Settings
@@ -84,7 +85,7 @@ async def measure(settings: Settings, options: argparse.Namespace) -> None:
                 type="ruler", model=options.judge, mode=mode, rubric=options.rubric, timeout=3600
             )
             warm_up, *groups = read_groups(options.data, options.groups + 1)
-            panel = Panel([reward], stage)
+            panel = Panel([reward], Venue.on_server(stage))
             try:
                 await panel.score(warm_up)  # loads the judge and computes the rubric, outside the timing
                 started = time.monotonic()

@@ -5,6 +5,7 @@ import contextlib
 from dataclasses import dataclass, field
 
 from millrace_judge.panel import Panel
+from millrace_judge.venue import Venue
 from millrace_schemas.errors import Unavailable
 from millrace_schemas.job_spec import JobSpec
 from millrace_schemas.messages import Group
@@ -17,7 +18,7 @@ SWEEP_SECONDS = 2
 
 @dataclass
 class _OpenJob:
-    panel: Panel
+    panels: dict[str, Panel]  # by environment
     resumes: int
     scoring: set[asyncio.Task[None]] = field(default_factory=set)
 
@@ -25,6 +26,7 @@ class _OpenJob:
 class JudgeWorker:
     def __init__(self, stage: Stage) -> None:
         self._stage = stage
+        self._venue = Venue.on_server(stage)
         self._jobs: dict[str, _OpenJob] = {}
 
     async def handle(self, group: Group) -> None:
@@ -34,10 +36,14 @@ class JudgeWorker:
         if job.id in self._jobs and self._jobs[job.id].resumes < job.resumes:
             await self._forget(job.id)  # its reward may have been mended meanwhile
         if job.id not in self._jobs:
-            panel = Panel(JobSpec.model_validate(job.spec).rewards, self._stage)
-            self._jobs[job.id] = _OpenJob(panel, job.resumes)
+            mix = JobSpec.model_validate(job.spec).mix
+            panels = {each.name: Panel(each.rewards, self._venue) for each in mix}
+            self._jobs[job.id] = _OpenJob(panels, job.resumes)
         open_job = self._jobs[job.id]
-        scoring = asyncio.create_task(open_job.panel.score(group))
+        if (panel := open_job.panels.get(group.task.environment)) is None:
+            await self.give_up(group, f'the job has no environment called "{group.task.environment}"')
+            return
+        scoring = asyncio.create_task(panel.score(group))
         open_job.scoring.add(scoring)
         try:
             await asyncio.wait([scoring])
@@ -69,7 +75,7 @@ class JudgeWorker:
     async def _forget(self, job_id: str) -> None:
         if open_job := self._jobs.pop(job_id, None):
             await cancel_all(open_job.scoring)
-            await open_job.panel.close()
+            await asyncio.gather(*(panel.close() for panel in open_job.panels.values()))
 
     async def _send(self, group: Group) -> None:
         job = await self._stage.state.jobs.get(group.ticket.job)

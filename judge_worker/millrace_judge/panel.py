@@ -1,4 +1,4 @@
-"""A job's rewards, sitting together on each of its groups."""
+"""An environment's rewards, sitting together on each of its groups."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -7,20 +7,20 @@ from typing import Any
 from millrace_judge.python_reward import PythonScorer
 from millrace_judge.ruler.scorer import RulerScorer
 from millrace_judge.scores import Scorer, apply_scores
+from millrace_judge.venue import Venue
 from millrace_schemas.messages import Group
 from millrace_schemas.reward_spec import Reward
-from millrace_services.stage import Stage
 
-SCORERS: dict[str, Callable[[Any, Stage], Scorer]] = {
+SCORERS: dict[str, Callable[[Any, Venue], Scorer]] = {
     "python": PythonScorer,
     "ruler": RulerScorer,
 }
 
 
 class Panel:
-    def __init__(self, rewards: Sequence[Reward], stage: Stage) -> None:
+    def __init__(self, rewards: Sequence[Reward], venue: Venue) -> None:
         self._rewards = rewards
-        self._scorers = [SCORERS[reward.type](reward, stage) for reward in rewards]
+        self._scorers = [SCORERS[reward.type](reward, venue) for reward in rewards]
 
     async def score(self, group: Group) -> None:
         """Scores the group in place. What failed before it came here stays as it is."""

@@ -7,7 +7,12 @@ from typing import Protocol
 from msgspec import Struct
 
 from millrace_schemas.messages import Group, Trajectory
-from millrace_schemas.reward_spec import Reward
+from millrace_schemas.reward_spec import OWN_REWARD, Reward
+
+NO_REWARD = (
+    "nothing gave this attempt a reward: return one from the environment or the rollout function, "
+    "or add a [[rewards]] table with a weight other than 0"
+)
 
 
 class Score(Struct):
@@ -21,7 +26,7 @@ class Score(Struct):
 
 
 class Scorer(Protocol):
-    """One reward of one job. It is built from the reward's section and the stage."""
+    """One reward of one job. It is built from the reward's section and the venue."""
 
     async def score(self, group: Group, attempts: list[Trajectory]) -> list[Score]:
         """One score for each attempt, in order. Tokens spent are added to `group.judge_usage`."""
@@ -29,9 +34,18 @@ class Scorer(Protocol):
     async def close(self) -> None: ...
 
 
+def stands_alone(group: Group) -> bool:
+    """A held-out attempt or a demonstration has no rivals, so its score must mean something by itself."""
+    return group.demonstration or group.ticket.eval_step is not None
+
+
 def apply_scores(trajectory: Trajectory, scores: Sequence[tuple[Reward, Score]]) -> None:
     """Sets the weighted sum, unless a part that counts is missing: a partial sum would pass for a low one."""
-    total, causes = 0.0, []
+    total, causes = trajectory.parts.get(OWN_REWARD, 0.0), []
+    if not math.isfinite(total):
+        causes.append(f"{OWN_REWARD}: the reward is {trajectory.parts.pop(OWN_REWARD)}, not a finite number")
+    elif OWN_REWARD not in trajectory.parts and not any(reward.weight for reward, _ in scores):
+        causes.append(NO_REWARD)
     for reward, score in scores:
         if score.value is not None:
             trajectory.parts[reward.label] = score.value
@@ -43,7 +57,7 @@ def apply_scores(trajectory: Trajectory, scores: Sequence[tuple[Reward, Score]])
             trajectory.reasons[reward.label] = reason
         for name, value in score.metrics.items():
             trajectory.metrics[f"{reward.label}.{name}" if name in trajectory.metrics else name] = value
-    if not math.isfinite(total):
+    if not (causes or math.isfinite(total)):
         causes.append("the weighted sum of the rewards overflows; make them smaller")
     trajectory.reward = None if causes else total
     trajectory.error = "\n".join(causes) or None

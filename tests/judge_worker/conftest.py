@@ -8,6 +8,7 @@ import pytest
 from aiohttp import web
 
 from millrace_judge.panel import Panel
+from millrace_judge.venue import Venue
 from millrace_schemas.reward_spec import PythonReward, RulerReward
 
 
@@ -16,7 +17,7 @@ async def panel(stage):
     panels = []
 
     def panel(*rewards, stage=stage):
-        panels.append(Panel(rewards, stage))
+        panels.append(Panel(rewards, Venue.on_server(stage)))
         return panels[-1]
 
     yield panel

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from millrace_judge.ruler.judge import BadVerdict
+from millrace_judge.judging.judge import BadVerdict
 from millrace_judge.ruler.listwise_reply import read_reply
 
 DRAFT = '{"1": {"reason": "a", "score": 0}, "2": {"reason": "b", "score": 0}}'

@@ -5,10 +5,10 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from millrace_judge.ruler.judge import BadVerdict
+from millrace_judge.judging.judge import BadVerdict
+from millrace_judge.judging.quoting import Line, quote, shorten, show, transcript
 from millrace_judge.ruler.listwise import listwise_prompt
 from millrace_judge.ruler.logprob import chance_of_yes, logprob_prompt
-from millrace_judge.ruler.quoting import Line, quote, shorten, show, transcript
 
 TASK = (Line("User", "What is 2 + 2?"),)
 
@@ -35,9 +35,9 @@ def test_tool_calls_are_shown_without_their_ids():
     call = {"id": "call_1", "function": {"name": "add", "arguments": "[2, 2]"}}
     messages = [
         {"role": "assistant", "content": None, "tool_calls": [call]},
-        {"role": "tool", "content": "4"},
+        {"role": "tool", "tool_call_id": "call_1", "content": "4"},
     ]
-    assert show(transcript(messages)) == 'Tool call: "add([2, 2])"\nTool: "4"'
+    assert show(transcript(messages)) == 'Tool call: "add([2, 2])"\nTool result: "add: 4"'
 
 
 @given(st.lists(st.integers(0, 5000), min_size=1, max_size=60), st.integers(240, 9000))

@@ -6,7 +6,7 @@ from email.utils import formatdate
 import pytest
 from aiohttp import web
 
-from millrace_judge.ruler import endpoint
+from millrace_judge.judging import endpoint
 from millrace_schemas.messages import JudgeUsage
 from tests.judge_worker.groups import group_of, rewards_of, scored
 

@@ -4,11 +4,11 @@ import random
 from collections.abc import Callable
 from functools import partial
 
-from millrace_judge.ruler.fitting import SHORTENED, ask_within_context
-from millrace_judge.ruler.judge import BadVerdict, Judge, TooLong
+from millrace_judge.judging.fitting import SHORTENED, ask_within_context
+from millrace_judge.judging.judge import BadVerdict, Judge, TooLong
+from millrace_judge.judging.quoting import Transcript, share_opening, show
+from millrace_judge.judging.verdicts import Verdict, VerdictCache, digest
 from millrace_judge.ruler.listwise_reply import read_reply, reply_schema
-from millrace_judge.ruler.quoting import Transcript, show
-from millrace_judge.ruler.verdicts import Verdict, VerdictCache, digest
 from millrace_schemas.messages import JudgeUsage, Message
 
 INSTRUCTIONS = """\
@@ -44,20 +44,11 @@ async def judge_listwise(
     # Seeded from the content: a group that comes again asks the same question, in whatever order it came.
     shuffled = sorted(attempts)
     random.Random(digest(task, shuffled)).shuffle(shuffled)
-    shared = _shared_lines(shuffled)
-    transcripts = [task + shuffled[0][:shared], *(attempt[shared:] for attempt in shuffled)]
+    transcripts = share_opening(task, shuffled)
     render = partial(listwise_prompt, rubric)
     verdicts = await cache.get(render(*transcripts), lambda: _in_parts(judge, render, transcripts, usage))
     by_attempt = dict(zip(shuffled, verdicts, strict=True))
     return [by_attempt[attempt] for attempt in attempts]
-
-
-def _shared_lines(attempts: list[Transcript]) -> int:
-    """How many lines all attempts start with, leaving each at least one of its own."""
-    count = 0
-    while count + 1 < min(map(len, attempts)) and len({attempt[count] for attempt in attempts}) == 1:
-        count += 1
-    return count if len(attempts) > 1 else 0
 
 
 async def _in_parts(

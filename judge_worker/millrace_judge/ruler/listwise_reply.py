@@ -5,8 +5,8 @@ import re
 from collections import Counter
 from typing import Any
 
-from millrace_judge.ruler.judge import BadVerdict
-from millrace_judge.ruler.verdicts import Verdict
+from millrace_judge.judging.judge import BadVerdict
+from millrace_judge.judging.verdicts import Verdict
 
 REASON_CHARACTERS = 160
 KEPT_REASON_CHARACTERS = 1000

@@ -3,10 +3,10 @@
 import math
 from functools import partial
 
-from millrace_judge.ruler.fitting import SHORTENED, ask_within_context
-from millrace_judge.ruler.judge import BadVerdict, Judge
-from millrace_judge.ruler.quoting import Transcript, quote, show
-from millrace_judge.ruler.verdicts import Verdict, VerdictCache
+from millrace_judge.judging.fitting import SHORTENED, ask_within_context
+from millrace_judge.judging.judge import BadVerdict, Judge
+from millrace_judge.judging.quoting import Transcript, quote, show
+from millrace_judge.judging.verdicts import Verdict, VerdictCache
 from millrace_schemas.messages import JudgeUsage, Message
 
 INSTRUCTIONS = (
@@ -17,8 +17,11 @@ INSTRUCTIONS = (
 
 def logprob_prompt(rubric: str | None, task: Transcript, attempt: Transcript) -> list[Message]:
     """What changes most comes last, so the prefix cache leaves little more than the attempt to compute."""
-    if len(attempt) == 1 and attempt[0].speaker == "Assistant":
-        question = f"Answer Yes or No. Is the correct reply {quote(attempt[0].text)}?"
+    if [line.speaker for line in attempt] in (["Assistant"], ["Assistant", "Note"]):
+        # A reply that was cut off gets the same question, or a small judge's scores would not compare.
+        question = (
+            f"{show(attempt[1:])}\nAnswer Yes or No. Is the correct reply {quote(attempt[0].text)}?".lstrip()
+        )
     else:
         question = f"{show(attempt)}\nAnswer Yes or No. Did the assistant do the task correctly?"
     return [

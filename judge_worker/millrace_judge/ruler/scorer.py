@@ -2,18 +2,15 @@
 
 import asyncio
 
-from millrace_judge.ruler.endpoint import EndpointJudge
-from millrace_judge.ruler.judge import Judge
+from millrace_judge.judging.quoting import Transcript, attempt_transcript, task_transcript
+from millrace_judge.judging.verdicts import VerdictCache, digest
 from millrace_judge.ruler.listwise import judge_listwise
 from millrace_judge.ruler.logprob import judge_by_logprob
-from millrace_judge.ruler.quoting import Transcript, transcript
-from millrace_judge.ruler.served import ServedJudge
-from millrace_judge.ruler.verdicts import VerdictCache, digest
-from millrace_judge.scores import Score
+from millrace_judge.scores import Score, stands_alone
+from millrace_judge.venue import Venue
 from millrace_schemas.errors import MillraceError
 from millrace_schemas.messages import Group, Trajectory
 from millrace_schemas.reward_spec import RulerReward
-from millrace_services.stage import Stage
 
 NOTHING_TO_COMPARE = Score(
     0.5, reason="All attempts are the same, so the judge was not asked.", stand_in=True
@@ -21,20 +18,18 @@ NOTHING_TO_COMPARE = Score(
 
 
 class RulerScorer:
-    def __init__(self, reward: RulerReward, stage: Stage) -> None:
+    def __init__(self, reward: RulerReward, venue: Venue) -> None:
         self._rubric = reward.rubric
-        self._listwise = reward.mode == "listwise" or (reward.mode == "auto" and bool(reward.base_url))
-        self._judge: Judge = (
-            EndpointJudge(reward, stage.settings.trust_jobs)
-            if reward.base_url
-            else ServedJudge(reward, stage)
+        self._listwise = reward.writes
+        self._judge = venue.judge(reward)
+        self._cache = VerdictCache(
+            venue.verdicts, digest(reward.base_url, reward.model, reward.context_tokens)
         )
-        self._cache = VerdictCache(stage.bus, digest(reward.base_url, reward.model, reward.context_tokens))
 
     async def score(self, group: Group, attempts: list[Trajectory]) -> list[Score]:
-        transcripts = [transcript(attempt.messages) for attempt in attempts]
+        transcripts = [attempt_transcript(attempt) for attempt in attempts]
         distinct = list(dict.fromkeys(transcripts))
-        if len(distinct) == 1 and group.ticket.eval_step is None:
+        if len(distinct) == 1 and not stands_alone(group):
             return [NOTHING_TO_COMPARE] * len(attempts)
         calls = [distinct] if self._listwise else [[each] for each in distinct]
         answers = await asyncio.gather(*(self._ask(group, call) for call in calls))
@@ -46,7 +41,7 @@ class RulerScorer:
 
     async def _ask(self, group: Group, attempts: list[Transcript]) -> list[Score]:
         mode = judge_listwise if self._listwise else judge_by_logprob
-        task = transcript(group.task.messages)
+        task = task_transcript(group.task)
         try:
             verdicts = await mode(self._judge, self._cache, self._rubric, task, attempts, group.judge_usage)
         except MillraceError as error:

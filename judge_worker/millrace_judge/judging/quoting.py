@@ -5,9 +5,15 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from millrace_schemas.messages import Message
+from millrace_judge.calls import calls_of
+from millrace_schemas.messages import Message, Task, Trajectory
 
 LINE_CHARACTERS = 80  # the least that a kept message gets, when there are too many for all
+CUT_OFF = {
+    "length": "The reply was cut off at its limit of tokens.",
+    "truncated": "The attempt was cut off: the conversation outgrew the context.",
+    "turns": "The attempt was cut off at its limit of turns.",
+}
 
 
 class Line(NamedTuple):
@@ -19,15 +25,40 @@ Transcript = tuple[Line, ...]
 
 
 def transcript(messages: Sequence[Message]) -> Transcript:
-    """All that a judge may see. Call ids are left out, so they cannot make equal attempts differ."""
-    lines = []
+    """Call ids are left out, so they cannot make equal attempts differ; a result names its tool instead."""
+    lines, tool_by_id = [], {}
     for message in messages:
-        calls = [call.get("function") or {} for call in message.get("tool_calls") or []]
+        text, calls = str(message.get("content") or ""), calls_of(message)
         speaker = re.sub("[^a-z]", "", str(message.get("role")).lower())[:20].capitalize()
-        if message.get("content") or not calls:
-            lines.append(Line(speaker, str(message.get("content") or "")))
-        lines += [Line("Tool call", f"{call.get('name')}({call.get('arguments') or ''})") for call in calls]
+        if speaker == "Tool":
+            tool = tool_by_id.get(message.get("tool_call_id"))
+            lines.append(Line("Tool result", f"{tool}: {text}" if tool else text))
+        elif text or not calls:
+            lines.append(Line(speaker, text))
+        lines += [Line("Tool call", call) for call in calls]
+        for call in message.get("tool_calls") or []:
+            tool_by_id[call.get("id")] = (call.get("function") or {}).get("name")
     return tuple(lines)
+
+
+def task_transcript(task: Task) -> Transcript:
+    """All that a judge may see of a task: its tools and messages, and none of its fields."""
+    tools = [json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in task.tools]
+    return (*(Line("Available tool", tool) for tool in tools), *transcript(task.messages))
+
+
+def attempt_transcript(attempt: Trajectory) -> Transcript:
+    lines = transcript(attempt.messages)
+    return (*lines, Line("Note", CUT_OFF[attempt.finish])) if attempt.finish in CUT_OFF else lines
+
+
+def share_opening(task: Transcript, attempts: Sequence[Transcript]) -> list[Transcript]:
+    """The task with the lines that all attempts start with, then the rest of each: at least one line."""
+    count = 0
+    most = min(sum(line.speaker != "Note" for line in each) for each in attempts) - 1 if attempts[1:] else 0
+    while count < most and len({attempt[count] for attempt in attempts}) == 1:
+        count += 1
+    return [task + attempts[0][:count], *(attempt[count:] for attempt in attempts)]
 
 
 def size(lines: Transcript) -> int:

@@ -3,11 +3,11 @@
 import asyncio
 from typing import Any
 
-from millrace_judge.ruler.judge import BadVerdict, TooLong
+from millrace_judge.judging.judge import BadVerdict, TooLong
 from millrace_schemas.completions import CompletionChoice, Sampling, StructuredOutputs, token_id
 from millrace_schemas.errors import Unavailable
 from millrace_schemas.messages import JudgeUsage, Message, Policy
-from millrace_schemas.reward_spec import RulerReward
+from millrace_schemas.reward_spec import JudgeReward
 from millrace_services.chat import chat_format
 from millrace_services.inference_client import ContextFull, InferenceClient
 from millrace_services.stage import Stage
@@ -18,7 +18,7 @@ ONE_TOKEN_CALLS = 32
 
 
 class ServedJudge:
-    def __init__(self, reward: RulerReward, stage: Stage) -> None:
+    def __init__(self, reward: JudgeReward, stage: Stage) -> None:
         self._reward = reward
         self._policy = Policy(reward.model)
         self._client = InferenceClient(stage, patience=reward.timeout)

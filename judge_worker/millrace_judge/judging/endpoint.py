@@ -14,21 +14,22 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from msgspec import Struct
 
-from millrace_judge.ruler.judge import BadVerdict, TooLong
+from millrace_judge.judging.judge import BadVerdict, TooLong
 from millrace_schemas.errors import BadInput, Unavailable, describe
 from millrace_schemas.messages import JudgeUsage, Message
-from millrace_schemas.reward_spec import RulerReward
+from millrace_schemas.reward_spec import JudgeReward
 
 if TYPE_CHECKING:
     from openai import AsyncOpenAI
 
 CALLS = 16
+NO_KEY = "no-key-was-named"
 ASSUMED_CONTEXT = 128_000
 BYTES_PER_TOKEN = 3
 FIRST_PAUSE_SECONDS = 0.5
 LONGEST_PAUSE_SECONDS = 30
 CONTEXT_WORDS = re.compile(
-    r"context.(length|window|size)|too (long|many tokens)|max_model_len", re.IGNORECASE
+    r"context.(length|window|size|holds)|too (long|many tokens)|max_model_len", re.IGNORECASE
 )
 
 Ladders = dict[str, list[dict[str, Any]]]
@@ -55,6 +56,7 @@ class _Said(Struct):
 class _Choice(Struct):
     message: _Said | None = None
     logprobs: _Logprobs | None = None
+    finish_reason: str | None = None
 
 
 class _Usage(Struct):
@@ -72,7 +74,7 @@ class _Refused(BadInput):
 
 
 class EndpointJudge:
-    def __init__(self, reward: RulerReward, trusted: bool) -> None:
+    def __init__(self, reward: JudgeReward, trusted: bool) -> None:
         self._reward, self._trusted = reward, trusted
         self._client: AsyncOpenAI | None = None
         self._slots = asyncio.Semaphore(CALLS)
@@ -88,7 +90,6 @@ class EndpointJudge:
     async def write_json(
         self, prompt: list[Message], schema: dict[str, Any], max_tokens: int, usage: JudgeUsage
     ) -> str:
-        # `max_tokens` is not sent: a reasoning model would spend it before it answers.
         strict = {"type": "json_schema", "json_schema": {"name": "scores", "strict": True, "schema": schema}}
         ladders: Ladders = {
             "response_format|schema": [
@@ -97,6 +98,7 @@ class EndpointJudge:
                 {},
             ],
             "temperature": [{"temperature": 0}, {}],
+            "max_tokens": [self._reply_limit(max_tokens)],
         }
         said = (await self._ask(prompt, ladders, usage)).message or _Said()
         if isinstance(said.content, list):
@@ -108,7 +110,7 @@ class EndpointJudge:
             "logprobs": [{"logprobs": True, "top_logprobs": count} for count in (20, 5)],
             "max_(completion_)?tokens": [{"max_tokens": 1}, {"max_completion_tokens": 1}, {}],
         }
-        advice = 'if this judge gives no log-probabilities, set mode = "listwise"'
+        advice = f'if this judge gives no log-probabilities, set mode = "{self._reward.writing_mode}"'
         try:
             logprobs = (await self._ask(prompt, ladders, usage)).logprobs
         except _Refused as error:
@@ -150,7 +152,12 @@ class EndpointJudge:
             raise BadVerdict(f"the reply is not a chat completion; check base_url ({error})") from error
         spent = reply.usage or _Usage()
         usage.add(JudgeUsage(1, spent.prompt_tokens or 0, spent.completion_tokens or 0))
-        return reply.choices[0] if reply.choices else _Choice()
+        choice = reply.choices[0] if reply.choices else _Choice()
+        if choice.finish_reason == "length" and 0 < (spent.completion_tokens or 0) < request.get(
+            "max_tokens", 0
+        ):
+            raise TooLong("the prompt left the judge too little room for its reply")
+        return choice
 
     async def _post(self, client: "AsyncOpenAI", request: dict[str, Any], deadline: float) -> bytes:
         """Tries until the deadline, for as long as a later try might work."""
@@ -179,22 +186,30 @@ class EndpointJudge:
             pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
         raise Unavailable(f"the judge's endpoint gave no verdict in {self._reward.timeout:g} s: {cause}")
 
-    async def _connect(self) -> "AsyncOpenAI":
+    def _reply_limit(self, max_tokens: int) -> dict[str, Any]:
+        return {}  # a reasoning model would spend it before it answers
+
+    def _url_and_key(self) -> tuple[str, str]:
         if not self._trusted:
             raise BadInput(
                 "this server does not call a job's base_url; its operator can set MILLRACE_TRUST_JOBS=1"
             )
         variable = self._reward.api_key_env
-        key = os.environ.get(variable, "").strip() if variable else "no-key-was-named"
+        key = os.environ.get(variable, "").strip() if variable else NO_KEY
         if not key:
-            raise BadInput(f"api_key_env names {variable}, which is not set where the judge worker runs")
+            raise BadInput(f"api_key_env names {variable}, which is not set where rewards are scored")
         if not (key.isascii() and key.isprintable()):
             raise BadInput(f"{variable} holds characters that no API key has")
+        assert self._reward.base_url
+        return self._reward.base_url, key
+
+    async def _connect(self) -> "AsyncOpenAI":
+        url, key = self._url_and_key()
         if self._client is None:
             openai = await asyncio.to_thread(importlib.import_module, "openai")
             # Always an explicit key: without one, the library would send OPENAI_API_KEY to this endpoint.
             self._client = self._client or openai.AsyncOpenAI(
-                base_url=self._reward.base_url,
+                base_url=url,
                 api_key=key,
                 default_headers={"Authorization": f"Bearer {key}"},
                 max_retries=0,

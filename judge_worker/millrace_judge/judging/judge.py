@@ -1,4 +1,4 @@
-"""What RULER needs from the model that judges, wherever it runs."""
+"""What a reward needs from the model that judges, wherever it runs."""
 
 from typing import Any, Protocol
 

@@ -3,8 +3,8 @@
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from millrace_judge.ruler.judge import Judge, TooLong
-from millrace_judge.ruler.quoting import Transcript, shorten, size
+from millrace_judge.judging.judge import Judge, TooLong
+from millrace_judge.judging.quoting import Transcript, shorten, size
 from millrace_schemas.messages import Message
 
 T = TypeVar("T")

@@ -1,0 +1,1 @@
+"""Asking a language model about attempts: what RULER and pairwise judging share."""

@@ -1,0 +1,66 @@
+"""Verdicts already given, so that no question is paid for twice."""
+
+import asyncio
+import hashlib
+from collections.abc import Awaitable, Callable
+from typing import Protocol
+from weakref import WeakValueDictionary
+
+import msgspec
+from msgspec import Struct
+
+from millrace_schemas.codec import Stored
+
+KEPT_IN_MEMORY = 20_000
+
+
+class Verdict(Struct):
+    score: float
+    reason: str
+
+
+class Verdicts(Stored, kw_only=True):
+    """One call's worth."""
+
+    verdicts: list[Verdict]
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()
+
+
+class VerdictStore(Protocol):
+    """May forget anything at any time."""
+
+    async def get(self, key: str) -> Verdicts | None: ...
+
+    async def put(self, key: str, value: Verdicts) -> None: ...
+
+
+class MemoryStore:
+    def __init__(self) -> None:
+        self._kept: dict[str, Verdicts] = {}
+
+    async def get(self, key: str) -> Verdicts | None:
+        return self._kept.get(key)
+
+    async def put(self, key: str, value: Verdicts) -> None:
+        self._kept[key] = value
+        if len(self._kept) > KEPT_IN_MEMORY:
+            del self._kept[next(iter(self._kept))]
+
+
+class VerdictCache:
+    def __init__(self, store: VerdictStore, judge_name: str) -> None:
+        self._store, self._judge_name = store, judge_name
+        self._asking: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    async def get(self, question: object, ask: Callable[[], Awaitable[list[Verdict]]]) -> list[Verdict]:
+        """Asks only if nobody has. The same question at the same time waits, then finds the answer kept."""
+        key = digest(self._judge_name, question)
+        async with self._asking.setdefault(key, asyncio.Lock()):
+            if kept := await self._store.get(key):
+                return kept.verdicts
+            verdicts = await ask()
+            await self._store.put(key, Verdicts(verdicts=verdicts))
+            return verdicts
