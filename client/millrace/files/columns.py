@@ -20,3 +20,12 @@ def find_column(wanted: str, columns: Collection[str]) -> str | None:
         return wanted
     letters = _letters(wanted)
     return next((column for column in columns if _letters(column) == letters), None)
+
+
+def find_placeholder(name: str, columns: Collection[str]) -> str | None:
+    """The column that `{{name}}` stands for. OpenAI's graders write it as `item.name`."""
+    return find_column(name, columns) or find_column(name.removeprefix("item."), columns)
+
+
+def listed(columns: Collection[str]) -> str:
+    return ", ".join(columns) or "none"

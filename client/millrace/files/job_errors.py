@@ -2,44 +2,39 @@
 
 import difflib
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from millrace.files.columns import find_column
-from millrace_schemas.job_spec import DataSpec, JobSpec, TrainSpec
-from millrace_schemas.reward_spec import PythonReward, RulerReward
+from millrace.files.job_tables import Place
 
 Key = tuple[str | int, ...]
 """The way to a value, such as ("rewards", 0, "weight")."""
 
-_SECTIONS: dict[str, type[BaseModel]] = {
-    "": JobSpec,
-    "data": DataSpec,
-    "train": TrainSpec,
-    "python": PythonReward,
-    "ruler": RulerReward,
+_NOT_YET = {"traffic", "promotion", "triggers"}
+_OTHER_NAMES = {  # what other tools call them
+    "model": "base_model",
+    "lr": "learning_rate",
+    "epochs": "steps",
+    "batch_size": "groups_per_step",
+    "num_generations": "group_size",
+    "beta": "kl",
+    "warmup_steps": "warmup",
+    "test": "eval",
+    "validation": "eval",
+    "cmd": "command",
+    "max_steps": "max_turns",
 }
-_PLACES = {
-    "": "at the top, above every table",
-    "data": "under [data]",
-    "train": "under [train]",
-    "python": 'under [[rewards]] with type = "python"',
-    "ruler": 'under [[rewards]] with type = "ruler"',
+_KINDS = {
+    "integer": "a whole number",
+    "number": "a number",
+    "string": "text in quotes",
+    "boolean": "true or false",
+    "array": 'a list, such as ["a", "b"]',
+    "object": 'a table, such as { name = "value" }',
 }
-_NOT_YET = {"environment", "environments", "mcp_servers", "traffic", "promotion", "triggers", "warmup"}
-_OTHER_NAMES = {  # what other trainers call them
-    ("", "model"): "base_model",
-    ("train", "lr"): "learning_rate",
-    ("train", "epochs"): "steps",
-    ("train", "batch_size"): "groups_per_step",
-    ("train", "num_generations"): "group_size",
-    ("train", "beta"): "kl",
-    ("data", "test"): "eval",
-    ("data", "validation"): "eval",
-}
-_KINDS = {"integer": "a whole number", "number": "a number", "string": "text in quotes"}
 _BOUNDS = {
     "minimum": "at least",
     "exclusiveMinimum": "above",
@@ -48,95 +43,130 @@ _BOUNDS = {
 }
 
 
-def explain(error: ValidationError) -> tuple[Key, str]:
-    """The one finding to show, and the key that it is about."""
+class _Site(NamedTuple):
+    """What a finding is about."""
+
+    key: Key
+    place: Place  # the last one that the models know
+    table: Place  # the innermost table on the way
+    name: str  # the key within that table; empty for the table itself
+
+
+def explain(error: ValidationError, start: Place | None = None) -> tuple[Key, str]:
+    """The one finding to show, and the key that it is about. `start` is the table that was validated."""
     # A misspelt key also makes the right one missing, and the misspelling is the cause.
     finding = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
-    section, table, rest = _split(finding["loc"])
-    key = (*table, *rest[:1])
-    name = str(rest[0]) if rest else ""
-    if finding["type"] == "extra_forbidden":
-        return key, _unknown(name, section)
-    if finding["type"].startswith("union_tag"):
-        return (*key, "type"), _reward_type(finding["input"])
-    if finding["type"] == "value_error":
-        cause = str(finding["ctx"]["error"])
-        return key, cause if cause.startswith(name) else f"{name}: {cause}"
-    return key, _wrong_value(finding, name, section)
+    site = _locate(finding["loc"], start or Place.top())
+    match finding["type"]:
+        case "extra_forbidden":
+            name = str(finding["loc"][-1])
+            return (*site.key, name), _unknown(name, site.table)
+        case "union_tag_invalid" | "union_tag_not_found" if isinstance(finding["input"], dict):
+            return (*site.key, "type"), _reward_type(finding["input"], site.place)
+        case "value_error":
+            cause = str(finding["ctx"]["error"])
+            name = site.name if finding["loc"][-1:] != ("[key]",) else f'the name "{site.key[-1]}"'
+            # A rule about the whole job has no place but the key that its words start with.
+            return site.key or (cause.partition(":")[0],), (
+                cause if cause.startswith(name) else f"{name}: {cause}"
+            )
+        case "missing":
+            return site.key, _missing(site, finding["loc"])
+    return site.key, _wrong_value(finding, site)
 
 
-def _split(location: Key) -> tuple[str, Key, Key]:
-    """The section, the way to its table, and what is left. pydantic puts a reward's type in the way."""
-    match location:
-        case ("rewards", int(), str(kind), *_):
-            return kind, location[:2], location[3:]
-        case ("rewards", int()):
-            return "", location, ()
-        case ("data" | "train" as section, _, *_):
-            return str(section), location[:1], location[1:]
-    return "", (), location
+def _locate(location: Key, start: Place) -> _Site:
+    """pydantic's locations also hold rewards' types and unions' members, which are no keys."""
+    key: Key = ()
+    place = table = start
+    for part in location:
+        if (inner := place.enter(part)) is None:
+            break
+        key += () if place.kinds else (part,)
+        place = inner
+        table = place if place.is_table else table
+    return _Site(key, place, table, ".".join(place.names[len(table.names) :]))
 
 
-def _unknown(name: str, section: str) -> str:
+def _unknown(name: str, table: Place) -> str:
     if name in _NOT_YET:
         return f'"{name}" is not supported yet; remove it'
-    here = list(_SECTIONS[section].model_fields)
-    homes = {key: home for home, model in reversed(_SECTIONS.items()) for key in model.model_fields}
+    if name == "environment" and table.names == ("environments",):
+        return f'unknown key "{name}"; write class, rollout and the like right {table.words}'
+    here = list(table.keys)
+    homes: dict[str, Place] = {}
+    for home in sorted(Place.top().tables(), key=lambda each: each.names[:1] != table.names[:1]):
+        homes = dict.fromkeys(home.keys, home) | homes
     nearest = (
         find_column(name, here)
-        or _OTHER_NAMES.get((section, name))
+        or find_column(_OTHER_NAMES.get(name, name), here)
         or find_column(name, homes)
+        or _closest(name, here, cutoff=0.75)
         or _closest(name, [*here, *homes])
     )
     if nearest is None:
-        return f'unknown key "{name}"; the keys {_PLACES[section]} are {", ".join(here)}'
+        return f'unknown key "{name}"; the keys {table.words} are {", ".join(here)}'
     if nearest in here:
         return f'unknown key "{name}"; did you mean "{nearest}"?'
     if nearest == name:
-        return f'unknown key "{name}" here; it belongs {_PLACES[homes[name]]}'
-    return f'unknown key "{name}"; did you mean "{nearest}", which belongs {_PLACES[homes[nearest]]}?'
+        return f'unknown key "{name}" here; it belongs {homes[name].words}'
+    return f'unknown key "{name}"; did you mean "{nearest}", which belongs {homes[nearest].words}?'
 
 
-def _closest(name: str, known: Sequence[str]) -> str | None:
-    return next(iter(difflib.get_close_matches(name.lower(), known, n=1)), None)
+def _closest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    return next(iter(difflib.get_close_matches(name.lower(), list(known), 1, cutoff)), None)
 
 
-def _reward_type(reward: Mapping[str, Any]) -> str:
+def _reward_type(reward: Mapping[str, Any], place: Place) -> str:
+    kinds = ", ".join(map(_shown, place.kinds))
     if "type" not in reward:
-        return 'this reward needs type = "python" or type = "ruler"'
-    return f'type must be "python" or "ruler", not {_shown(reward["type"])}'
+        return f"this reward needs a type: one of {kinds}"
+    if nearest := _closest(str(reward["type"]), place.kinds):
+        return f'unknown type {_shown(reward["type"])}; did you mean "{nearest}"?'
+    return f"type must be one of {kinds}, not {_shown(reward['type'])}"
 
 
-def _wrong_value(finding: Mapping[str, Any], name: str, section: str) -> str:
-    value = finding["input"]
-    if name == "data" and finding["type"] == "missing":
-        return 'no [data] table; add one, with train = "your-file.csv"'
-    if not section and name in ("data", "train"):
-        return f"{name} must be a table: write [{name}] on a line of its own, and its keys below"
-    if not section and name in ("rewards", ""):
-        return "write each reward as a [[rewards]] table, with two brackets, or leave rewards out"
-    if finding["type"] == "missing":
-        meaning = _SECTIONS[section].model_fields[name].description
-        return f'"{name}" is missing; add it {_PLACES[section]}. {meaning}'
-    if (name, value) == ("method", "full"):
-        return 'method = "full" is not supported yet; use "lora"'
-    if finding["type"] == "string_too_short":
+def _missing(site: _Site, location: Key) -> str:
+    if not site.name:
+        needed = ", ".join(site.table.schema.get("required", []))
+        return f"no {site.table.header} table; add one below this, with {needed}"
+    meaning = site.table.keys[site.name].get("description", "")
+    return f'"{location[-1]}" is missing; add it {site.table.words}. {meaning}'.rstrip()
+
+
+def _wrong_value(finding: Mapping[str, Any], site: _Site) -> str:
+    value, place, name = finding["input"], site.place, site.name
+    table = place if place.is_table else place.member
+    if table and table.is_table:
+        return _not_a_table(table)
+    if name == "warmup" and isinstance(value, bool):
+        return 'warmup counts steps: write 0 for none, "auto" to warm up where it is needed, or a number'
+    if finding["type"] in ("string_too_short", "too_short"):
         return f"{name} is empty; give it a value"
-    schema = _SECTIONS[section].model_json_schema()["properties"][name]
     numeric = isinstance(value, str) and value[:1].isdigit() and finding["type"] in ("int_type", "float_type")
-    return f"{name} must be {_allowed(schema)}, not {_shown(value)}{'; remove the quotes' * numeric}"
+    subject = f"each of {name}" if place.repeated else name
+    return f"{subject} must be {_allowed(place.schema)}, not {_shown(value)}{'; remove the quotes' * numeric}"
+
+
+def _not_a_table(table: Place) -> str:
+    if table.repeated:
+        return f"write each of the {table.names[-1]} as a {table.header} table, with two brackets"
+    if table.names[-2:-1] == ("mcp_servers",):
+        table = table._replace(names=(*table.names[:-1], "NAME"))
+        return f"each server is a table with a name of your choice: write {table.header}, and its keys below"
+    return f"{table.names[-1]} must be a table: write {table.header} on a line of its own, and its keys below"
 
 
 def _allowed(schema: Mapping[str, Any]) -> str:
     if "anyOf" in schema:
-        return " or ".join(_allowed(each) for each in schema["anyOf"] if each.get("type") != "null")
+        return " or ".join(map(_allowed, schema["anyOf"]))
     if "enum" in schema or "const" in schema:
         return " or ".join(map(_shown, schema.get("enum") or [schema["const"]]))
     bounds = " and ".join(f"{words} {schema[bound]}" for bound, words in _BOUNDS.items() if bound in schema)
-    return _KINDS[schema["type"]] + (f" ({bounds})" if bounds else "")
+    return _KINDS.get(schema.get("type", ""), "a value that JSON can hold") + (f" ({bounds})" * bool(bounds))
 
 
 def _shown(value: object) -> str:
     if isinstance(value, dict | list):
         return "a table" if isinstance(value, dict) else "a list"
-    return json.dumps(value, ensure_ascii=False) if isinstance(value, str | bool) else str(value)
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, str | bool | None) else str(value)

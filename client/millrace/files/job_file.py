@@ -1,142 +1,88 @@
 """A job file as a JobSpec, with its paths made absolute."""
 
-import io
-import os
-import re
-import tomllib
 from pathlib import Path
-from typing import Any
 
 from pydantic import ValidationError
 
 from millrace.files.job_errors import Key, explain
-from millrace.files.reward_source import function_names, may_define, parse_reward
-from millrace.files.rows import is_url
-from millrace.files.text import read_lines
-from millrace_schemas.errors import BadInput
-from millrace_schemas.job_spec import JobSpec
-from millrace_schemas.reward_spec import PythonReward
-
-_STATEMENT = re.compile(r"""\s*(\[|[\w"'. -]+\s*=)""")
-_POSITION = re.compile(r" \(at (?:line (\d+), column \d+|end of document)\)$")
-_SYNTAX_FIXES = {
-    "Invalid value": "put text in straight quotes, and write numbers like 0.5 or 1e-4",
-    "Cannot overwrite": "this key is set twice, so remove one",
-    "Cannot declare": "this table is opened twice, so join the two",
-    "Unescaped": "write paths with / and not \\",
-    "Invalid hex": "write paths with / and not \\",
-    "Illegal character": 'close the quote, or use """ around text of several lines',
-    "Unterminated": "close the quote",
-    "Expected '='": "write key = value",
-}
+from millrace.files.job_source import JobSource
+from millrace.files.mcp_config import read_mcp_config
+from millrace.files.python_source import never_returns_a_value, parse_source
+from millrace_schemas.agent_spec import AgentSpec, McpServer
+from millrace_schemas.job_spec import DataSpec, EnvironmentSpec, JobSpec
+from millrace_schemas.reward_spec import JudgeReward, PythonReward, RulerReward
+from millrace_schemas.section import ModelSection
 
 
 def load_job(path: Path) -> JobSpec:
-    file = _JobFile(path)
+    file = JobSource(path)
     try:
         spec = JobSpec.model_validate(file.parse())
     except ValidationError as error:
         raise file.error(*explain(error)) from error
 
     spec.base_model = file.model(("base_model",), spec.base_model)
-    spec.data.train = file.data(("data", "train"), spec.data.train)
-    if spec.data.eval is not None:
-        spec.data.eval = file.data(("data", "eval"), spec.data.eval)
-    for place, reward in enumerate(spec.rewards):
-        if isinstance(reward, PythonReward):
-            reward.function = file.function(("rewards", place, "function"), reward.function)
-        elif reward.base_url is None:
-            reward.model = file.model(("rewards", place, "model"), reward.model)
+    if spec.teacher:
+        _find_model(file, ("teacher",), spec.teacher)
+    if spec.data:
+        _complete(file, (), spec, spec.data, ("environment",), spec.environment)
+    for place, each in enumerate(spec.environments):
+        _complete(file, ("environments", place), each, each.data, ("environments", place), each)
     return spec
 
 
-class _JobFile:
-    def __init__(self, path: Path) -> None:
-        self._name = path.name
-        self._folder = path.absolute().parent
-        try:
-            self._lines = list(read_lines(io.BytesIO(path.read_bytes()), path.name))
-        except FileNotFoundError as error:
-            raise BadInput(f"{path}: no such file; `millrace init DIR` writes an example") from error
-        except IsADirectoryError as error:
-            raise BadInput(f"{path}: this is a folder; name the job file, such as {path}/job.toml") from error
-        except OSError as error:
-            raise BadInput(f"{path}: cannot be read ({error.strerror})") from error
-
-    def parse(self) -> dict[str, Any]:
-        try:
-            return tomllib.loads("".join(self._lines))
-        except tomllib.TOMLDecodeError as error:
-            position = _POSITION.search(str(error))
-            line = position[1] if position and position[1] else self._line_of(("no key is called this",))
-            cause = _POSITION.sub("", str(error))
-            fix = next((f"; {fix}" for start, fix in _SYNTAX_FIXES.items() if cause.startswith(start)), "")
-            raise BadInput(
-                f"{self._name} line {line}: not valid TOML ({cause[0].lower()}{cause[1:]}){fix}"
-            ) from error
-
-    def error(self, key: Key, cause: str) -> BadInput:
-        table = self.parse()
-        while key and not _has(table, key):  # a missing key is blamed on its table
-            key = key[:-1]
-        return BadInput(f"{self._name} line {self._line_of(key)}: {cause}")
-
-    def data(self, key: Key, location: str) -> str:
-        return location if is_url(location) else str(self._file(key, location))
-
-    def function(self, key: Key, function: str) -> str:
-        typed, _, name = function.rpartition(":")
-        path = self._file(key, typed)
-        tree = parse_reward(path)
-        if not may_define(tree, name):
-            found = ", ".join(function_names(tree)) or "none"
-            raise self.error(key, f'{path.name} has no function "{name}" (found: {found})')
-        return f"{path}:{name}"
-
-    def model(self, key: Key, model: str) -> str:
-        path = self._resolve(key, model)
-        if path.is_dir():
-            return str(path)
-        if model.startswith((".", "/", "~")) or model.count("/") > 1:
-            raise self.error(key, f'no folder "{model}" (looked for {path}); a hub name is "owner/model"')
-        return model
-
-    def _file(self, key: Key, typed: str) -> Path:
-        path = self._resolve(key, typed)
-        if path.is_dir():
-            raise self.error(key, f'"{typed}" is a folder ({path}); name one file')
-        if not path.exists():
-            raise self.error(key, f'no file "{typed}" (looked for {path}); paths start at the job file')
-        return path
-
-    def _resolve(self, key: Key, typed: str) -> Path:
-        try:
-            path = self._folder / Path(typed).expanduser()
-            path.exists()  # raises for a name too long, or a folder that may not be entered
-            # The last part keeps its name: a link's target may have lost the suffix.
-            return Path(os.path.normpath(path.parent.resolve() / path.name))
-        except (OSError, ValueError, RuntimeError) as error:
-            raise self.error(key, f"not a usable path ({getattr(error, 'strerror', error)})") from error
-
-    def _line_of(self, key: Key) -> int:
-        """tomllib keeps no positions, so this finds the last statement above which the key is unknown."""
-        found = 0
-        for place, line in enumerate(self._lines):
-            if _STATEMENT.match(line):
-                try:
-                    above = tomllib.loads("".join(self._lines[:place]))
-                except tomllib.TOMLDecodeError:  # inside a value of several lines
-                    continue
-                if _has(above, key):
-                    break
-                found = place
-        return found + 1
+def _complete(
+    file: JobSource,
+    key: Key,
+    tables: JobSpec | EnvironmentSpec,
+    data: DataSpec,
+    agent_key: Key,
+    agent: AgentSpec,
+) -> None:
+    """Finds the files of one environment, whose tables stand in the job itself or in `[[environments]]`."""
+    for name in ("train", "eval", "demonstrations"):
+        if (location := getattr(data, name)) is not None:
+            setattr(data, name, file.data((*key, "data", name), location))
+    for place, reward in enumerate(tables.rewards):
+        if isinstance(reward, PythonReward):
+            reward.function = file.code((*key, "rewards", place, "function"), reward.function)
+        elif isinstance(reward, JudgeReward):
+            _find_model(file, (*key, "rewards", place), reward)
+    if agent.class_:
+        agent.class_ = file.code((*agent_key, "class"), agent.class_)
+    if agent.rollout:
+        agent.rollout = file.code((*agent_key, "rollout"), agent.rollout)
+        _judge_if_unscored(file, (*key, "rewards"), tables, agent.rollout)
+    for name, server in tables.mcp_servers.items():
+        _find_cwd(file, (*key, "mcp_servers", name, "cwd"), server)
+    if agent.mcp_config is not None:
+        _add_servers(file, (*agent_key, "mcp_config"), tables.mcp_servers, agent.mcp_config)
+        agent.mcp_config = None
 
 
-def _has(table: Any, key: Key) -> bool:
-    try:
-        for part in key:
-            table = table[part]
-    except (LookupError, TypeError):
-        return False
-    return True
+def _find_model(file: JobSource, key: Key, section: ModelSection) -> None:
+    if section.base_url is None:
+        section.model = file.model((*key, "model"), section.model)
+
+
+def _find_cwd(file: JobSource, key: Key, server: McpServer) -> None:
+    if server.command and not (server.cwd or "").startswith("${"):
+        server.cwd = file.folder(key, server.cwd or ".")
+
+
+def _add_servers(file: JobSource, key: Key, servers: dict[str, McpServer], config: str) -> None:
+    for name, server in read_mcp_config(file.file(key, config)).items():
+        if name not in servers:  # the job's own table wins, since only it can set `tools` or `arguments`
+            _find_cwd(file, key, server)
+            servers[name] = server
+
+
+def _judge_if_unscored(file: JobSource, key: Key, tables: JobSpec | EnvironmentSpec, rollout: str) -> None:
+    path, _, name = rollout.rpartition(":")
+    if any(reward.weight for reward in tables.rewards):
+        return
+    if never_returns_a_value(parse_source(Path(path)), name):
+        judge = RulerReward(type="ruler")
+        if any(reward.label == judge.label for reward in tables.rewards):
+            raise file.error(key, f"{name} returns no reward and every weight is 0; give a reward a weight")
+        tables.rewards.append(judge)

@@ -1,142 +1,127 @@
-"""A row's chat messages: its own, or the job's templates filled in."""
+"""A row as a task: its own messages, or the job's templates filled in."""
 
-import contextlib
-import json
-import re
 from functools import lru_cache
-from typing import Any
+from typing import NamedTuple
 
-from millrace.files.columns import find_column
+from millrace.files.chat_rows import chat_messages, chat_tools
+from millrace.files.columns import find_column, find_placeholder, listed
 from millrace.files.rows import Row
+from millrace.files.sendable import sendable
 from millrace_schemas.errors import BadInput
-from millrace_schemas.job_spec import DataSpec
-from millrace_schemas.messages import Message
+from millrace_schemas.job_spec import DataSpec, EnvironmentSpec
+from millrace_schemas.messages import Message, Task
+from millrace_services.templates import fill, placeholders
 
-PLACEHOLDER = re.compile(r'\{\{([^{}"\n]*[^{}"\s][^{}"\n]*)\}\}')
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
-_TEXT_PARTS = ("text", "input_text", "output_text")
+_placeholders = lru_cache(maxsize=64)(placeholders)
 
 
-def build_prompt(row: Row, data: DataSpec) -> tuple[list[Message], dict[str, Any]]:
-    """The messages to send, and the fields that rewards get."""
-    fields = dict(row.fields)
-    if data.prompt is not None:
-        _refuse_empty_columns(data.prompt, row)
-        messages = [{"role": "user", "content": _fill(data.prompt, row)}]
-    else:
-        messages = _own_messages(row)
-        if column := find_column("messages", fields):
-            del fields[column]  # a reward's `messages` is the conversation, with the reply
-        if messages and messages[-1]["role"] == "assistant":
-            answer = messages.pop()
-            if find_column("reference", fields) is None:
-                fields["reference"] = answer if answer.get("tool_calls") else answer["content"]
-    if not any(message["role"] == "user" and (message["content"] or "").strip() for message in messages):
+class Example(NamedTuple):
+    task: Task
+    conversation: list[Message] | None  # the row's own messages, where they end with the assistant's
+
+
+def build_example(row: Row, environment: EnvironmentSpec) -> Example:
+    data = environment.data
+    own = chat_messages(row) if data.prompt is None else None
+    task = _task(row, own if own is not None else _question(row, environment), environment, own is not None)
+    conversation = None
+    if own:
+        if task.messages[-1]["role"] == "assistant":
+            conversation, task.messages = task.messages, task.messages[:-1]
+        task.messages = [_unweighted(message) for message in task.messages]
+    if not environment.code and not any(map(_asks, task.messages)):
         raise BadInput(f"{row.origin}: the prompt is empty; give it a user message, or remove the row")
-    if messages[-1]["role"] == "assistant":
+    if task.messages and task.messages[-1]["role"] == "assistant":
         raise BadInput(f"{row.origin}: the last two messages are both the assistant's; join them")
-    has_system = any(message["role"] == "system" for message in messages)
-    if data.system and not has_system and (system := _fill(data.system, row)).strip():
-        messages.insert(0, {"role": "system", "content": system})
-    return messages, fields
+    if data.reference is not None:
+        task.fields["reference"] = _fill(data.reference, row)
+    elif conversation and find_column("reference", task.fields) is None:
+        answer = conversation[-1]
+        task.fields["reference"] = _unweighted(answer) if "tool_calls" in answer else answer["content"]
+    return Example(task, conversation)
 
 
-def _fill(template: str, row: Row) -> str:
-    # One pass, so that braces in the row's own text are never taken for a placeholder.
-    pieces = list(_pieces(template))
-    pieces[1::2] = [_cell(name, row) for name in pieces[1::2]]
-    return "".join(pieces)
+def build_conversation(row: Row, environment: EnvironmentSpec) -> Task:
+    """A row of `demonstrations`."""
+    messages = chat_messages(row)
+    if messages is None:
+        raise BadInput(
+            f'{row.origin}: no "messages" (found: {listed(row.fields)}); a demonstration is a row such as '
+            '{"messages": [{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]}'
+        )
+    if messages[-1]["role"] != "assistant":
+        raise BadInput(f"{row.origin}: a demonstration must end with the assistant's message; add it")
+    if not any(map(_asks, messages)):
+        raise BadInput(f"{row.origin}: the prompt is empty; give it a user message, or remove the row")
+    return _task(row, messages, environment, is_chat=True)
 
 
-@lru_cache(maxsize=16)
-def _pieces(template: str) -> tuple[str, ...]:
-    """Plain text and column names, by turns."""
-    return tuple(
-        each.strip() if place % 2 else each for place, each in enumerate(PLACEHOLDER.split(template))
+def _task(row: Row, messages: list[Message], environment: EnvironmentSpec, is_chat: bool) -> Task:
+    fields = row.fields
+    if (is_chat or environment.data.prompt is None) and (column := find_column("messages", fields)):
+        # A reward's `messages` is the conversation, with the reply.
+        fields = {name: value for name, value in fields.items() if name != column}
+    tools = chat_tools(row, is_chat)
+    return Task(
+        messages=sendable(_with_system(messages, environment.data, row), row.origin),
+        fields=sendable(fields, row.origin),
+        origin=row.origin,
+        tools=tools and sendable(tools, row.origin),
+        environment=environment.name,
     )
 
 
-def _cell(name: str, row: Row) -> str:
-    column = find_column(name, row.fields)
+def _question(row: Row, environment: EnvironmentSpec) -> list[Message]:
+    """The user message of a row that holds no conversation."""
+    if (template := environment.data.prompt) is not None:
+        _refuse_empty_columns(template, row)
+    elif (column := find_column("prompt", row.fields)) and row.fields[column]:
+        template = "{{prompt}}"
+    elif column or environment.code or find_column("messages", row.fields):
+        return []
+    else:
+        example = next(iter(row.fields), "text")
+        raise BadInput(
+            f'{row.origin}: no column "messages" or "prompt" (found: {listed(row.fields)}); '
+            f'say what to ask under [data], such as prompt = "{{{{{example}}}}}"'
+        )
+    return [{"role": "user", "content": _fill(template, row)}]
+
+
+def _with_system(messages: list[Message], data: DataSpec, row: Row) -> list[Message]:
+    if not data.system or any(message["role"] == "system" for message in messages):
+        return messages
+    system = _fill(data.system, row)
+    return [{"role": "system", "content": system}, *messages] if system.strip() else messages
+
+
+def _asks(message: Message) -> bool:
+    return message["role"] == "user" and bool((message["content"] or "").strip())
+
+
+def _unweighted(message: Message) -> Message:
+    """`weight` is for demonstrations, and endpoints refuse it in a prompt."""
+    return {key: item for key, item in message.items() if key != "weight"} if "weight" in message else message
+
+
+def _fill(template: str, row: Row) -> str:
+    names = _placeholders(template)
+    return fill(template, {name: _cell(name, row) for name in names}) if names else template
+
+
+def _cell(name: str, row: Row) -> object:
+    column = find_placeholder(name, row.fields)
     if column is None:
-        raise BadInput(f'{row.origin}: no column "{name}" (found: {_found(row)})')
-    value = row.fields[column]
-    if value is None:
-        return ""
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def _found(row: Row) -> str:
-    return ", ".join(row.fields) or "none"
+        raise BadInput(f'{row.origin}: no column "{name}" (found: {listed(row.fields)})')
+    return row.fields[column]
 
 
 def _refuse_empty_columns(template: str, row: Row) -> None:
-    names = _pieces(template)[1::2]
-    if names and not any(_cell(name, row).strip() for name in names):
+    names = _placeholders(template)
+    for name in names:
+        if (cell := _cell(name, row)) is not None and (not isinstance(cell, str) or cell.strip()):
+            return
+    if names:
         raise BadInput(
             f'{row.origin}: the prompt is empty, as "{names[0]}" has no text; fill it in, or remove the row'
         )
-
-
-def _own_messages(row: Row) -> list[Message]:
-    columns = [column for name in ("messages", "prompt") if (column := find_column(name, row.fields))]
-    if not columns:
-        example = next(iter(row.fields), "text")
-        raise BadInput(
-            f'{row.origin}: no column "messages" or "prompt" (found: {_found(row)}); '
-            f'say what to ask under [data], such as prompt = "{{{{{example}}}}}"'
-        )
-    column = next((each for each in columns if row.fields[each]), None)
-    if column is None:
-        return []
-    value = _as_list(row.fields[column])
-    if isinstance(value, list):
-        return [_message(each, f"{row.origin}: message {place}") for place, each in enumerate(value, 1)]
-    if isinstance(value, dict) or column == find_column("messages", row.fields):
-        raise BadInput(
-            f'{row.origin}: "{column}" must be a list such as [{{"role": "user", "content": "..."}}]'
-        )
-    return [{"role": "user", "content": _cell(column, row)}]
-
-
-def _as_list(value: Any) -> Any:
-    """A table can hold messages only as JSON in a cell."""
-    if isinstance(value, str) and value.lstrip().startswith("["):
-        with contextlib.suppress(ValueError, RecursionError):
-            parsed = json.loads(value)
-            if parsed and all(isinstance(each, dict) and "role" in each for each in parsed):
-                return parsed
-    return value
-
-
-def _message(value: Any, where: str) -> Message:
-    if not isinstance(value, dict) or not isinstance(value.get("role"), str):
-        raise BadInput(f'{where} has no role; write it as {{"role": "user", "content": "..."}}')
-    role = _ROLES.get(value["role"].strip().lower())
-    if role is None:
-        raise BadInput(f'{where} has the role "{value["role"]}"; use system, user, assistant or tool')
-    calls = value.get("tool_calls")
-    if calls and not (isinstance(calls, list) and all(map(_is_call, calls))):
-        raise BadInput(f'{where}: tool_calls must be a list such as [{{"function": {{"name": "..."}}}}]')
-    content = value.get("content")
-    if isinstance(content, list):
-        content = "\n".join(_text_of(part, where) for part in content)
-    if not isinstance(content, str) and not (content is None and calls):
-        raise BadInput(f'{where} needs "content": text, or a list of text parts')
-    # Parquet gives every message every key, with nulls.
-    return {key: item for key, item in value.items() if item is not None} | {"role": role, "content": content}
-
-
-def _is_call(call: Any) -> bool:
-    return isinstance(call, dict) and isinstance(call.get("function"), dict)
-
-
-def _text_of(part: Any, where: str) -> str:
-    if isinstance(part, str):
-        return part
-    kind = part.get("type", "text") if isinstance(part, dict) else type(part).__name__
-    if kind not in _TEXT_PARTS:
-        raise BadInput(f'{where} has a part of type "{kind}"; only text can be trained on, so remove it')
-    if not isinstance(text := part.get("text"), str):
-        raise BadInput(f'{where} has a text part with no "text"; add it, or remove the part')
-    return text

@@ -56,6 +56,16 @@ def read_rows(location: str) -> Iterator[Row]:
         raise BadInput(f"{name}: cannot be read ({error.strerror or describe(error)})") from error
 
 
+def read_some_rows(location: str) -> Iterator[Row]:
+    """Like `read_rows`, but a file with no rows is an error."""
+    rows = read_rows(location)
+    if (first := next(rows, None)) is None:
+        raise BadInput(
+            f"{file_name(location)}: no rows; a table needs a header and at least one line below it"
+        )
+    return chain([first], rows)
+
+
 @contextmanager
 def _open(location: str) -> Iterator[IO[bytes]]:
     """Always seekable: telling the encoding takes a pass of its own."""

@@ -1,112 +1,135 @@
-"""A job's tasks: those to train on, and those held out."""
+"""A job's tasks: those to train on, those held out, and the demonstrations to imitate."""
 
-import hashlib
-from collections import Counter
-from pathlib import Path
-from typing import Any, NamedTuple
-
-import msgspec
+from typing import NamedTuple
 
 from millrace.files.columns import find_column
-from millrace.files.json_rows import finite
-from millrace.files.prompts import PLACEHOLDER, build_prompt
-from millrace.files.reward_source import field_spellings, parse_reward
-from millrace.files.rows import Row, file_name, read_rows
+from millrace.files.demonstrations import from_answer, read_demonstrations, ways_to_add
+from millrace.files.hold_out import choose_held_out, digest, leak_test
+from millrace.files.prompts import Example, build_example
+from millrace.files.rows import file_name, read_some_rows
+from millrace.files.wanted_columns import WantedColumns
 from millrace_schemas.errors import BadInput
-from millrace_schemas.job_spec import DataSpec, JobSpec
+from millrace_schemas.job_spec import EnvironmentSpec, JobSpec
 from millrace_schemas.messages import Task
-from millrace_schemas.reward_spec import PythonReward
+from millrace_services.templates import PLACEHOLDER
 
-HELD_OUT_SHARE = 0.1
-MOST_HELD_OUT = 200
 _FEW_HELD_OUT = 20
-_DEEPEST = 64
-_WIRE_INTEGERS = range(-(2**63), 2**64)
 
 
 class TaskSets(NamedTuple):
     train: list[Task]
     eval: list[Task]
-    field_names: set[str]  # every key of any task's `fields`
+    demonstrations: list[Task]  # whole conversations, each ending with the assistant's message
+    field_names: dict[str, set[str]]  # for each environment, every key of any task's `fields`
     notes: list[str]  # worth telling the user, but no reason to stop
+
+
+class _Split(NamedTuple):
+    train: list[Example]
+    held_out: list[Task]
+    in_both: set[int]  # places in `train` of the rows that an `eval` file repeats
 
 
 def load_tasks(spec: JobSpec) -> TaskSets:
     """`spec` is as `load_job` gives it, with absolute paths."""
-    spellings = _reward_spellings(spec)
-    train = _read_tasks(spec.data.train, spec.data, spellings)
-    notes = _template_notes(spec.data, train[0])
-    if spec.data.eval is None:
-        total = len(train)
-        train, held_out = _hold_out(train, file_name(spec.data.train), notes)
-        notes.append(f"held out {len(held_out)} of {total} rows; set eval under [data] to choose your own")
-    else:
-        held_out = _read_tasks(spec.data.eval, spec.data, spellings)
-        trained = set(map(_digest, train))
-        if seen := sum(_digest(task) in trained for task in held_out):
+    sets = TaskSets([], [], [], {}, [])
+    for environment in spec.mix:
+        notes: list[str] = []
+        wanted = WantedColumns(environment)
+        split = _read_split(environment, notes)
+        sets.demonstrations.extend(_demonstrations(spec, environment, split, notes))
+        train = [example.task for example in split.train]
+        tasks = train + split.held_out
+        for task in tasks:  # only now, so that editing code never changes what is held out
+            wanted.fit(task)
+        wanted.check(tasks)
+        notes += _padding_notes(tasks, wanted.reward_spellings)
+        if len(split.held_out) < _FEW_HELD_OUT:
+            notes.append(f"with only {len(split.held_out)} held out, the held-out score will be noisy")
+        sets.train.extend(train)
+        sets.eval.extend(split.held_out)
+        sets.field_names[environment.name] = {name for task in tasks for name in task.fields}
+        sets.notes.extend(f"{environment.name}: {note}" if environment.name else note for note in notes)
+    return sets
+
+
+def _read_split(environment: EnvironmentSpec, notes: list[str]) -> _Split:
+    data, by_fields = environment.data, bool(environment.code)
+    examples = [build_example(row, environment) for row in read_some_rows(data.train)]
+    digests = [digest(example.task, by_fields) for example in examples]
+    notes += _template_notes(environment, examples[0].task)
+    if data.eval is not None:
+        held_out = [build_example(row, environment).task for row in read_some_rows(data.eval)]
+        held = [digest(task, by_fields) for task in held_out]
+        shared = set(held).intersection(digests)
+        if shared:
             notes.append(
-                f"{seen} of {len(held_out)} held-out prompts also stand in {file_name(spec.data.train)}, "
-                "so the held-out score may flatter the model"
+                f"{sum(each in shared for each in held)} of {len(held)} held-out prompts also stand in "
+                f"{file_name(data.train)}, so the held-out score may flatter the model"
             )
-    notes += _padding_notes(train + held_out, spellings)
-    if len(held_out) < _FEW_HELD_OUT:
-        notes.append(f"with only {len(held_out)} held out, the held-out score will be noisy")
-    return TaskSets(train, held_out, {name for task in train + held_out for name in task.fields}, notes)
+        return _Split(examples, held_out, {place for place, each in enumerate(digests) if each in shared})
 
-
-def _reward_spellings(spec: JobSpec) -> list[str]:
-    files = [
-        reward.function.rpartition(":")[0] for reward in spec.rewards if isinstance(reward, PythonReward)
-    ]
-    return sorted({name for file in files for name in field_spellings(parse_reward(Path(file)))})
-
-
-def _read_tasks(location: str, data: DataSpec, spellings: list[str]) -> list[Task]:
-    tasks = []
-    aliases: dict[tuple[str, ...], dict[str, str]] = {}
-    for row in read_rows(location):
-        messages, fields = build_prompt(row, data)
-        columns = tuple(fields)
-        if columns not in aliases:
-            aliases[columns] = {name: found for name in spellings if (found := find_column(name, columns))}
-        # A reward that asks for `Label` gets the column `label` under that name too.
-        fields |= {name: fields[column] for name, column in aliases[columns].items()}
-        tasks.append(
-            Task(messages=_sendable(messages, row), fields=_sendable(fields, row), origin=row.origin)
-        )
-    if not tasks:
+    if not (chosen := choose_held_out(digests)):
+        causes = "".join(f"; {note}" for note in notes)
         raise BadInput(
-            f"{file_name(location)}: no rows; a table needs a header and at least one line below it"
+            f"{file_name(data.train)}: only one distinct {'row' if by_fields else 'prompt'}, so none can be "
+            f"held out{causes}; add rows, or set eval under [data]"
         )
-    return tasks
+    train = [example for example, each in zip(examples, digests, strict=True) if each not in chosen]
+    held_out = [example.task for example, each in zip(examples, digests, strict=True) if each in chosen]
+    notes.append(
+        f"held out {len(held_out)} of {len(examples)} rows; set eval under [data] to choose your own"
+    )
+    return _Split(train, held_out, set())
 
 
-def _sendable(value: Any, row: Row, depth: int = 0) -> Any:
-    """The value as it can travel in both MessagePack and JSON."""
-    if isinstance(value, str) and value.isascii():  # nearly every value, so it goes first
-        return value
-    if depth > _DEEPEST:
-        raise BadInput(f"{row.origin}: the row is nested too deeply; flatten it")
-    match value:
-        case str():
-            try:
-                value.encode()
-            except UnicodeEncodeError as error:
-                raise BadInput(
-                    f"{row.origin}: the text holds half of a character (a lone surrogate); remove it"
-                ) from error
-        case dict():
-            return {_sendable(key, row): _sendable(item, row, depth + 1) for key, item in value.items()}
-        case list():
-            return [_sendable(item, row, depth + 1) for item in value]
-        case int() if value not in _WIRE_INTEGERS:
-            return str(value)
-        case float():
-            return finite(value)
-    return value
+def _demonstrations(
+    spec: JobSpec, environment: EnvironmentSpec, split: _Split, notes: list[str]
+) -> list[Task]:
+    location, supervised = environment.data.demonstrations, spec.train.objective == "supervised"
+    if not supervised and spec.train.warmup == 0:
+        if location or spec.teacher:
+            notes.append(f"warmup = 0, so nothing is learned from {file_name(location or '[teacher]')}")
+        return []
+
+    if location:
+        found = read_demonstrations(location, environment)
+        leaks = leak_test([each.task for each in split.train], split.held_out, bool(environment.code))
+        kept = [each for each in found if not leaks(each)]
+        if spec.teacher:
+            notes.append(
+                f"{file_name(location)} is imitated, not the teacher; remove demonstrations to use it"
+            )
+    else:
+        is_agent = environment.is_agent
+        answers = [from_answer(each, is_agent, supervised) for each in split.train]
+        found = list(filter(None, answers))
+        if spec.teacher:
+            if found:
+                notes.append(
+                    "the teacher is imitated, not the reference answers; remove [teacher] to use them"
+                )
+            return []
+        kept = [each for place, each in enumerate(answers) if each and place not in split.in_both]
+        if supervised and 0 < len(found) < len(answers):
+            notes.append(f"{len(answers) - len(found)} of {len(answers)} rows have no answer to imitate")
+
+    if len(kept) < len(found):
+        notes.append(
+            f"left out {len(found) - len(kept)} of {len(found)} demonstrations, whose prompts are held out"
+        )
+    if not kept and (supervised or spec.train.warmup != "auto"):
+        asked = 'objective = "supervised"' if supervised else f"warmup = {spec.train.warmup}"
+        cause = "every demonstration's prompt is held out" if found else "there is nothing to imitate"
+        fix = "give eval rows of its own" if found else ways_to_add(environment)
+        raise BadInput(f"{file_name(location or environment.data.train)}: {asked}, but {cause}; {fix}")
+    return kept
 
 
-def _template_notes(data: DataSpec, first: Task) -> list[str]:
+def _template_notes(environment: EnvironmentSpec, first: Task) -> list[str]:
+    if environment.code:  # it may make any use of any column
+        return []
+    data = environment.data
     notes = []
     if data.prompt is not None and not PLACEHOLDER.search(f"{data.prompt}\n{data.system}"):
         example = next(iter(first.fields), "text")
@@ -124,30 +147,3 @@ def _padding_notes(tasks: list[Task], spellings: list[str]) -> list[str]:
             if isinstance(value, str) and value != value.strip(" ") and len(value.split()) == 1:
                 return [f'{task.origin}: {name} is "{value}", and your reward gets it with the spaces']
     return []
-
-
-def _digest(task: Task) -> int:
-    return int.from_bytes(hashlib.sha256(msgspec.json.encode(task.messages, order="sorted")).digest()[:8])
-
-
-def _hold_out(tasks: list[Task], name: str, notes: list[str]) -> tuple[list[Task], list[Task]]:
-    """A prompt's own hash decides, so reordering or adding rows holds out none that was trained on."""
-    digests = list(map(_digest, tasks))
-    copies = Counter(digests)
-    if len(copies) < 2:
-        causes = "".join(f"; {note}" for note in notes)
-        raise BadInput(
-            f"{name}: only one distinct prompt, so none can be held out{causes}; "
-            "add rows, or set eval under [data]"
-        )
-    chosen: set[int] = set()
-    count = 0
-    for digest in sorted(copies)[:-1]:
-        if chosen and (digest >= HELD_OUT_SHARE * 2**64 or count >= MOST_HELD_OUT):
-            break
-        chosen.add(digest)
-        count += copies[digest]
-    pairs = list(zip(tasks, digests, strict=True))
-    return [task for task, each in pairs if each not in chosen], [
-        task for task, each in pairs if each in chosen
-    ]

@@ -35,7 +35,7 @@ def test_headers_in_any_case_give_the_same_tasks(load, header):
     messages = [said("system", "Be brief."), said("user", "Q: Hi")]
     fields = {"text": "Hi", "desk": "card"}
     assert tasks.train == [Task(messages=messages, fields=fields, origin="train.csv line 2")]
-    assert tasks.field_names == {"text", "desk"}
+    assert tasks.field_names == {"": {"text", "desk"}}
 
 
 @pytest.mark.parametrize(
