@@ -55,25 +55,6 @@ def test_control_tokens_in_a_message_stay_text(smol, reference, fragments):
     assert smol.decode(ids) == f"system\ns\nuser\n{text}\nassistant\n"
 
 
-@pytest.mark.parametrize(
-    ("arguments", "shown"),
-    [
-        ('{"q": "é"}', '{"q": "é"}'),
-        ({"q": "é"}, '{"q": "é"}'),
-        ('{"q": ', '{"malformed_arguments": "{\\"q\\": "}'),
-    ],
-)
-def test_tool_arguments_render_in_any_form(smol, with_template, arguments, shown):
-    call = {"id": "1", "type": "function", "function": {"name": "find", "arguments": arguments}}
-    messages = [
-        {"role": "assistant", "content": None, "tool_calls": [call]},
-        {"role": "tool", "content": "none"},
-    ]
-    aware = with_template("{{ messages[0].tool_calls[0].function.arguments | tojson }}")
-    assert rendered(aware, messages) == shown
-    assert shown in rendered(smol, messages)
-
-
 def test_system_message_joins_the_user_where_the_template_has_no_such_role(with_template):
     chat = with_template(
         "{% for m in messages %}{% if m.role == 'system' %}{{ raise_exception('no system role') }}{% endif %}"

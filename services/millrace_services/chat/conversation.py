@@ -50,9 +50,8 @@ class Conversation:
         calls = [Call.from_openai(call) for call in message.get("tool_calls") or []]
         form = self._support.format
         if calls and not self._support.writes_calls:
-            padding = form.opening.removeprefix(form.marker)
             written = [self._shield.hide(call.spelled(form.arguments_key)) for call in calls]
-            tagged = [form.opening + text + padding + form.closing for text in written]
+            tagged = [form.opening + text + form.trailer + form.closing for text in written]
             shown["content"] = "\n".join(filter(None, [shown["content"], *tagged]))
         elif len(calls) > 1 and form.one_call_a_turn:
             together = Call.malformed("; ".join(call.spelled(form.arguments_key) for call in calls))

@@ -49,11 +49,11 @@ def tool_support(template: Template) -> ToolSupport:
             return ""
 
     offer = shown([QUESTION], [TOOL])
-    if NAME in offer:
-        calling = {**ANSWER, "content": "", "tool_calls": [CALL]}
-        written = after_question(shown([QUESTION, calling], [TOOL], open_reply=False))
-        if form := next((form for form in TEMPLATE_FORMATS if _reads_back(form, written)), None):
-            return ToolSupport(form, lists_tools=True, writes_calls=True, shows_results=True)
+    calling = {**ANSWER, "content": "", "tool_calls": [CALL]}
+    written = after_question(shown([QUESTION, calling], [TOOL], open_reply=False))
+    form = next((form for form in TEMPLATE_FORMATS if _reads_back(form, written)), None)
+    if NAME in offer and form:
+        return ToolSupport(form, lists_tools=True, writes_calls=True, shows_results=True)
     shows_results = shown([QUESTION, ANSWER, RESULT, RESULT]).count(RESULT["content"]) == 2
     if NAME in offer and HERMES.marker in offer and NAME not in written:
         return ToolSupport(HERMES, lists_tools=True, writes_calls=False, shows_results=shows_results)
@@ -68,7 +68,7 @@ def reply_frame(template: Template) -> ReplyFrame:
 
 
 def after_question(text: str) -> str:
-    return text.rpartition(QUESTION["content"])[2]
+    return text.partition(QUESTION["content"])[2]
 
 
 def _reads_back(form: ToolFormat, written: str) -> bool:

@@ -86,7 +86,7 @@ class ChatFormat:
         exchange = [dialect.QUESTION, {**hidden, "tool_calls": reply.get("tool_calls")}]
         text = Conversation(self._template, self._support, shield).render(exchange, (), open_reply=False)
         text = dialect.after_question(text)
-        header = os.path.commonprefix([text, frame.before])
+        header = os.path.commonprefix([text, frame.before])  # noqa: RUF071 (these are not paths)
         body = text.removeprefix(header).removesuffix(frame.after).partition(self._ending.strip())[0]
         written = (lead if header == frame.before or frame.opens_reasoning else "") + body + self._ending
         sampled_ids = self._vocabulary.encode_after(frame.prompt, written, shield)

@@ -73,7 +73,7 @@ class Vocabulary:
     def decode_around(self, ids: list[int], markers: Collection[str]) -> Iterator[tuple[str, bool]]:
         """Pieces of text, each with whether it is made of the control tokens among `markers`."""
         for is_marker, run in groupby(ids, lambda token: self.control.get(token) in markers):
-            yield "".join(map(self.control.__getitem__, run)) if is_marker else self.decode([*run]), is_marker
+            yield self.decode(list(run), control_tokens=is_marker), is_marker
 
     @cached_property
     def _plain_tokenizer(self) -> Any:

@@ -34,7 +34,7 @@ class Call:
 
     @classmethod
     def malformed(cls, text: str) -> "Call":
-        return cls(name_in(text), text.strip())
+        return cls(name_in(text), text)
 
     @classmethod
     def from_openai(cls, call: dict[str, Any]) -> "Call":

@@ -28,7 +28,7 @@ def _read_objects(form: "ToolFormat", text: str) -> tuple[list[Call], str]:
             continue
         extra, closed, rest = form.split_at_call_end(_after(LIST_END, text[length:]) if length else text)
         if not length or (extra and closed):
-            return [*calls, Call.malformed(text[:length] + extra)], rest
+            return [*calls, Call.malformed((text[:length] + extra).removesuffix(form.trailer))], rest
         cut_off_closing = form.closing.startswith(extra)
         return [*calls, Call.from_json(value, text[:length])], rest if cut_off_closing else extra + rest
 
@@ -43,13 +43,14 @@ def _read_named(form: "ToolFormat", text: str) -> tuple[list[Call], str]:
     if (arguments := as_object(value)) is not None:
         return [Call(head[1], arguments, head[2] or "")], text[length:]
     written, _, rest = form.split_at_call_end(text)
-    return [Call(head[1], written.strip(), head[2] or "")], rest
+    return [Call(head[1], written, head[2] or "")], rest
 
 
 @dataclass(frozen=True)
 class ToolFormat:
     marker: str  # calls follow it
     opening: str  # what stands before the first call's JSON
+    trailer: str = ""  # what stands between the last call's JSON and `closing`
     closing: str = ""
     inner_markers: tuple[str, ...] = ()
     read_calls: Reader = _read_objects
@@ -89,9 +90,9 @@ class ToolFormat:
         return bool(name) and (name in tool_names or f'"{self.arguments_key}"' in text)
 
 
-HERMES = ToolFormat(marker="<tool_call>", opening="<tool_call>\n", closing="</tool_call>")
+HERMES = ToolFormat(marker="<tool_call>", opening="<tool_call>\n", trailer="\n", closing="</tool_call>")
 LLAMA = ToolFormat(marker="<|python_tag|>", opening="", arguments_key="parameters", one_call_a_turn=True)
-MISTRAL_LIST = ToolFormat(marker="[TOOL_CALLS]", opening="[TOOL_CALLS][", writes_ids=True)
+MISTRAL_LIST = ToolFormat(marker="[TOOL_CALLS]", opening="[TOOL_CALLS][", trailer="]", writes_ids=True)
 MISTRAL_NAMED = ToolFormat(
     marker="[TOOL_CALLS]",
     opening="[TOOL_CALLS]",
@@ -101,7 +102,7 @@ MISTRAL_NAMED = ToolFormat(
 )
 # A template has the first of these formats that reads back a call as the template wrote it.
 TEMPLATE_FORMATS = (HERMES, MISTRAL_LIST, MISTRAL_NAMED, LLAMA)
-OWN_FORMAT = replace(HERMES, opening="<tool_call>")
+OWN_FORMAT = replace(HERMES, opening="<tool_call>", trailer="")
 
 
 def _after(pattern: re.Pattern[str], text: str) -> str:

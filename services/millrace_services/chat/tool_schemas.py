@@ -6,6 +6,7 @@ from typing import Any
 from millrace_schemas.errors import BadInput
 from millrace_schemas.messages import Tool
 from millrace_services.chat.template import to_json
+from millrace_services.chat.tool_calls import as_object
 
 Schema = dict[str, Any]
 
@@ -13,6 +14,7 @@ INSTRUCTION = (
     'To use a tool, write <tool_call>{"name": "...", "arguments": {...}}</tool_call> '
     "and wait for its result. Tools:"
 )
+SHAPES = {"properties": dict, "required": list}
 SCHEMA_MAPS = {"properties", "patternProperties", "dependentSchemas", "$defs", "definitions"}
 DATA_KEYWORDS = {"const", "default", "enum", "examples"}
 ADDS_PROPERTIES = {"additionalProperties", "patternProperties", "$ref", "allOf", "anyOf", "oneOf"}
@@ -21,12 +23,16 @@ ADDS_PROPERTIES = {"additionalProperties", "patternProperties", "$ref", "allOf",
 def complete_tool(tool: Tool) -> Tool:
     """With every key that templates take for granted."""
     function = tool.get("function")
-    if not isinstance(function, dict) or not function.get("name"):
+    if not isinstance(function, dict) or not isinstance(name := function.get("name"), str) or not name:
         raise BadInput('a tool must look like {"type": "function", "function": {"name": ...}}')
-    parameters = dict(function.get("parameters") or {})
-    parameters.setdefault("type", "object")
-    parameters["properties"] = parameters.get("properties") or {}
-    described = {"name": function["name"], "description": function.get("description") or ""}
+    given = as_object(function.get("parameters") or {})
+    if given is None or not all(isinstance(given.get(key) or kind(), kind) for key, kind in SHAPES.items()):
+        raise BadInput(
+            f'the parameters of the tool "{name}" must be a JSON Schema, with "properties" as an object '
+            'and "required" as a list'
+        )
+    parameters = {**given, "type": "object", "properties": given.get("properties") or {}}
+    described = {"name": name, "description": str(function.get("description") or "")}
     return {"type": "function", "function": {**described, "parameters": parameters}}
 
 
