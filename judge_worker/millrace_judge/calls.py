@@ -1,10 +1,21 @@
 """Tool calls as text, written so that calls which mean the same are equal."""
 
 import json
+from typing import TypeGuard
 
 from millrace_schemas.messages import Message
 
 PARSED_CHARACTERS = 100_000  # parsing holds the interpreter, so longer arguments stay as they were written
+
+
+def is_reply(value: object) -> TypeGuard[Message]:
+    """Whether a row's field holds a whole assistant message. It is a user's data, so it may hold anything."""
+    if not (isinstance(value, dict) and value.get("role") == "assistant"):
+        return False
+    calls = value.get("tool_calls") or []
+    return isinstance(calls, list) and all(
+        isinstance(call, dict) and isinstance(call.get("function"), dict) for call in calls
+    )
 
 
 def calls_of(message: Message) -> list[str]:

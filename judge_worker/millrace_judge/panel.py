@@ -4,16 +4,29 @@ import asyncio
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from millrace_judge.graders.json_schema import JsonSchemaScorer
+from millrace_judge.graders.length_penalty import length_penalty
+from millrace_judge.graders.number_match import number_match
+from millrace_judge.graders.scorer import grader
+from millrace_judge.graders.string_check import string_check
+from millrace_judge.graders.text_similarity import text_similarity
+from millrace_judge.pairwise.scorer import PairwiseScorer
 from millrace_judge.python_reward import PythonScorer
 from millrace_judge.ruler.scorer import RulerScorer
-from millrace_judge.scores import Scorer, apply_scores
+from millrace_judge.scores import Scorer, apply_scores, stands_alone
 from millrace_judge.venue import Venue
 from millrace_schemas.messages import Group
-from millrace_schemas.reward_spec import Reward
+from millrace_schemas.reward_spec import OWN_REWARD, Reward
 
 SCORERS: dict[str, Callable[[Any, Venue], Scorer]] = {
     "python": PythonScorer,
     "ruler": RulerScorer,
+    "pairwise": PairwiseScorer,
+    "string_check": grader(string_check),
+    "text_similarity": grader(text_similarity),
+    "number_match": grader(number_match),
+    "json_schema": JsonSchemaScorer,
+    "length_penalty": grader(length_penalty),
 }
 
 
@@ -30,6 +43,14 @@ class Panel:
         by_reward = await asyncio.gather(*(scorer.score(group, attempts) for scorer in self._scorers))
         for attempt, *scores in zip(attempts, *by_reward, strict=True):
             apply_scores(attempt, list(zip(self._rewards, scores, strict=True)))
+        if len({each.reward for each in attempts} - {None}) > 1:  # one part tied, and another did not
+            for attempt in attempts:
+                attempt.stand_in = False
+        group.relative = (
+            [reward.type for reward in self._rewards if reward.weight] == ["pairwise"]
+            and not stands_alone(group)
+            and not any(OWN_REWARD in each.parts for each in attempts)
+        )
 
     async def close(self) -> None:
         await asyncio.gather(*(scorer.close() for scorer in self._scorers))

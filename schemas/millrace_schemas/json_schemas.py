@@ -22,8 +22,8 @@ def checked_schema(schema: dict[str, Any]) -> dict[str, Any]:
         _check_references(schema, dialect.META_SCHEMA["$id"])
     except SchemaError as error:
         raise ValueError(f"not a JSON Schema: at {error.json_path}, {error.message:.200}") from None
-    except (TypeError, OverflowError, RecursionError) as error:
-        raise ValueError(f"not a JSON Schema: {error}") from None
+    except (TypeError, AttributeError, OverflowError, RecursionError) as error:
+        raise ValueError(f"not a JSON Schema that can be read: {error}") from None
     return schema
 
 

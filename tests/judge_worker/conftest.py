@@ -6,10 +6,27 @@ import textwrap
 
 import pytest
 from aiohttp import web
+from pydantic import TypeAdapter
 
 from millrace_judge.panel import Panel
 from millrace_judge.venue import Venue
-from millrace_schemas.reward_spec import PythonReward, RulerReward
+from millrace_schemas.reward_spec import PythonReward, Rewards, RulerReward
+
+
+@pytest.fixture
+async def client_panel():
+    """Panels as on a user's machine, with no broker."""
+    panels = []
+
+    def client_panel(*rewards, gateway=None, key=None):
+        panels.append(
+            Panel(TypeAdapter(Rewards).validate_python(list(rewards)), Venue.on_client(gateway, key))
+        )
+        return panels[-1]
+
+    yield client_panel
+    for each in panels:
+        await each.close()
 
 
 @pytest.fixture
@@ -49,14 +66,18 @@ class ScriptedJudge:
 
     @staticmethod
     def attempts(request):
-        found = re.findall(r"^Attempt (\d+)\nAssistant: (.*)$", request["messages"][-1]["content"], re.M)
+        found = re.findall(r"^Attempt (\w+)\nAssistant: (.*)$", request["messages"][-1]["content"], re.M)
         return {number: json.loads(text) for number, text in found}
+
+    @staticmethod
+    def first_token(**chances):
+        top = [{"token": token, "logprob": math.log(chance)} for token, chance in chances.items()]
+        return {"logprobs": {"content": [{"top_logprobs": top}]}}
 
     def fair(self, request):
         if request.get("logprobs"):
             yes = 0.8 if '"4"' in request["messages"][-1]["content"] else 0.1
-            top = [{"token": "Yes", "logprob": math.log(yes)}, {"token": "No", "logprob": math.log(1 - yes)}]
-            return {"message": {"content": "Yes"}, "logprobs": {"content": [{"top_logprobs": top}]}}
+            return self.first_token(Yes=yes, No=1 - yes)
         attempts = self.attempts(request).items()
         return json.dumps(
             {key: {"reason": f"said {text[:9]}", "score": int(text == "4")} for key, text in attempts}

@@ -22,9 +22,11 @@ async def worker(connect, monkeypatch):
     await serving
 
 
-async def add_job(stage, reward, id="job", status="running"):
-    spec = JobSpec(name="m", base_model="b", data=DataSpec(train="t"), rewards=[reward]).model_dump()
-    job = Job(id=id, name="m", spec=spec, train_tasks="", eval_tasks="", first_version=0, versions={})
+async def add_job(stage, reward=None, id="job", status="running", spec=None):
+    spec = spec or JobSpec(name="m", base_model="b", data=DataSpec(train="t"), rewards=[reward])
+    job = Job(
+        id=id, name="m", spec=spec.model_dump(), train_tasks="", eval_tasks="", first_version=0, versions={}
+    )
     job.status = status
     await stage.state.jobs.put(id, job)
 
@@ -50,6 +52,20 @@ async def test_groups_go_on_to_their_lanes_and_earlier_failures_pass_through(wor
     assert [rewards_of(each) for each in scored] == [[1, None], [None]]
     assert {each.cause for each in scored} == {"the engine failed"}
     assert [rewards_of(each) for each in await results(stage, EVALUATED)] == [[3]]
+
+
+async def test_each_environment_has_its_own_rewards(worker, stage):
+    sums = {"name": "sums", "data": {"train": "t"}, "rewards": [{"type": "number_match"}]}
+    shop = {"name": "shop", "data": {"train": "t"}, "class": "env.py:Shop"}
+    await add_job(stage, spec=JobSpec(name="m", base_model="b", environments=[sums, shop]))
+    groups = [group_of("4", fields={"reference": "4"}, index=index) for index in range(3)]
+    for group, name in zip(groups, ["sums", "shop", "absent"], strict=True):
+        group.task.environment = name
+    groups[1].trajectories[0].parts["environment"] = 7
+    await send(stage, *groups)
+    scored = await results(stage, SCORED)
+    assert [rewards_of(each) for each in scored] == [[1], [7], [None]]
+    assert 'no environment called "absent"' in scored[2].cause
 
 
 async def test_groups_of_a_missing_or_ended_job_are_dropped(worker, stage, python_reward):
@@ -84,7 +100,7 @@ async def test_a_group_that_is_given_up_goes_on_with_the_cause(stage, python_rew
 
 @pytest.mark.parametrize(
     ("module", "heavy"),
-    [("main", "openai torch transformers"), ("python_reward", "nats"), ("python.child", "asyncio pydantic")],
+    [("main", "openai torch transformers"), ("python_reward", "nats"), ("python_child", "asyncio pydantic")],
 )
 def test_imports_stay_light(module, heavy):
     code = f"import sys, millrace_judge.{module}; assert not {set(heavy.split())} & set(sys.modules)"

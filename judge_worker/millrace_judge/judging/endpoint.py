@@ -133,7 +133,7 @@ class EndpointJudge:
             deadline = time.monotonic() + self._reward.timeout
             rungs = {part: self._rungs.get(part, 0) for part in ladders}
             while True:
-                request = {"model": self._reward.model, "messages": prompt}
+                request: dict[str, Any] = {"model": self._reward.model, "messages": prompt}
                 for part, rung in rungs.items():
                     request |= ladders[part][rung]
                 try:

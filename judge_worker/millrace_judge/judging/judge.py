@@ -30,3 +30,10 @@ class Judge(Protocol):
         """The likeliest first tokens of the reply, each with its log-probability."""
 
     async def close(self) -> None: ...
+
+
+def instruct(instructions: str, rubric: str | None, question: str) -> list[Message]:
+    return [
+        {"role": "system", "content": instructions + (f"\n\nRubric: {rubric}" if rubric else "")},
+        {"role": "user", "content": question},
+    ]

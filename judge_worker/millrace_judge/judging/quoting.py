@@ -26,7 +26,8 @@ Transcript = tuple[Line, ...]
 
 def transcript(messages: Sequence[Message]) -> Transcript:
     """Call ids are left out, so they cannot make equal attempts differ; a result names its tool instead."""
-    lines, tool_by_id = [], {}
+    lines = []
+    tool_by_id: dict[str | None, str | None] = {}
     for message in messages:
         text, calls = str(message.get("content") or ""), calls_of(message)
         speaker = re.sub("[^a-z]", "", str(message.get("role")).lower())[:20].capitalize()

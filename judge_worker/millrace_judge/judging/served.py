@@ -7,9 +7,10 @@ from millrace_judge.judging.judge import BadVerdict, TooLong
 from millrace_schemas.completions import CompletionChoice, Sampling, StructuredOutputs, token_id
 from millrace_schemas.errors import Unavailable
 from millrace_schemas.messages import JudgeUsage, Message, Policy
+from millrace_schemas.replies import ContextFull
 from millrace_schemas.reward_spec import JudgeReward
 from millrace_services.chat import chat_format
-from millrace_services.inference_client import ContextFull, InferenceClient
+from millrace_services.inference_client import InferenceClient
 from millrace_services.stage import Stage
 
 # Enough to fill the engine's batches. The rest wait here, where their time limit has not yet started.

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from functools import partial
 
 from millrace_judge.judging.fitting import SHORTENED, ask_within_context
-from millrace_judge.judging.judge import BadVerdict, Judge, TooLong
+from millrace_judge.judging.judge import Judge, TooLong, instruct
 from millrace_judge.judging.quoting import Transcript, share_opening, show
 from millrace_judge.judging.verdicts import Verdict, VerdictCache, digest
+from millrace_judge.judging.written import CORRECTION_TOKENS, TOKENS_PER_VERDICT, ask_and_correct
 from millrace_judge.ruler.listwise_reply import read_reply, reply_schema
 from millrace_schemas.messages import JudgeUsage, Message
 
@@ -21,16 +22,12 @@ progress, 0 to 0.2 for an attempt that is wrong or useless.
 Reply with JSON only, one entry for each attempt's id: \
 {"1": {"reason": "<one short sentence>", "score": <number>}, ...}"""
 
-TOKENS_PER_VERDICT = 96
-CORRECTION_TOKENS = 96
-
 
 def listwise_prompt(rubric: str | None, task: Transcript, *attempts: Transcript) -> list[Message]:
     shown = "\n".join(f"Attempt {number}\n{show(attempt)}" for number, attempt in enumerate(attempts, 1))
-    return [
-        {"role": "system", "content": INSTRUCTIONS + (f"\n\nRubric: {rubric}" if rubric else "")},
-        {"role": "user", "content": f"The task\n{show(task)}\n\n{shown}\nScore ids 1 to {len(attempts)}."},
-    ]
+    return instruct(
+        INSTRUCTIONS, rubric, f"The task\n{show(task)}\n\n{shown}\nScore ids 1 to {len(attempts)}."
+    )
 
 
 async def judge_listwise(
@@ -74,18 +71,12 @@ async def _in_parts(
 
 
 async def _ask(judge: Judge, prompt: list[Message], count: int, usage: JudgeUsage) -> list[Verdict]:
-    async def once(prompt: list[Message]) -> list[Verdict]:
-        text = await judge.write_json(prompt, reply_schema(count), count * TOKENS_PER_VERDICT, usage)
-        return read_reply(text, count)
-
-    try:
-        return await once(prompt)
-    except BadVerdict as error:
-        correction = (
-            f"\nYour last reply could not be used: {error}. Reply with JSON only, "
-            f"with a short reason and a score from 0 to 1 for each id from 1 to {count}."
-        )
-    try:
-        return await once([prompt[0], {"role": "user", "content": prompt[1]["content"] + correction}])
-    except BadVerdict as error:
-        raise BadVerdict(f"the judge's reply could not be used, even after a correction: {error}") from error
+    return await ask_and_correct(
+        judge,
+        prompt,
+        usage,
+        schema=reply_schema(count),
+        max_tokens=count * TOKENS_PER_VERDICT,
+        read=partial(read_reply, count=count),
+        wanted=f"a short reason and a score from 0 to 1 for each id from 1 to {count}",
+    )

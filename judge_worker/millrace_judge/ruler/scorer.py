@@ -10,17 +10,14 @@ from millrace_judge.scores import Score, stands_alone
 from millrace_judge.venue import Venue
 from millrace_schemas.errors import MillraceError
 from millrace_schemas.messages import Group, Trajectory
-from millrace_schemas.reward_spec import RulerReward
+from millrace_schemas.reward_spec import JudgeReward
 
-NOTHING_TO_COMPARE = Score(
-    0.5, reason="All attempts are the same, so the judge was not asked.", stand_in=True
-)
+ALL_THE_SAME = "All attempts are the same, so the judge was not asked."
 
 
 class RulerScorer:
-    def __init__(self, reward: RulerReward, venue: Venue) -> None:
-        self._rubric = reward.rubric
-        self._listwise = reward.writes
+    def __init__(self, reward: JudgeReward, venue: Venue) -> None:
+        self._reward = reward
         self._judge = venue.judge(reward)
         self._cache = VerdictCache(
             venue.verdicts, digest(reward.base_url, reward.model, reward.context_tokens)
@@ -30,8 +27,8 @@ class RulerScorer:
         transcripts = [attempt_transcript(attempt) for attempt in attempts]
         distinct = list(dict.fromkeys(transcripts))
         if len(distinct) == 1 and not stands_alone(group):
-            return [NOTHING_TO_COMPARE] * len(attempts)
-        calls = [distinct] if self._listwise else [[each] for each in distinct]
+            return [Score(0.5, reason=ALL_THE_SAME, stand_in=True)] * len(attempts)
+        calls = [distinct] if self._reward.writes else [[each] for each in distinct]
         answers = await asyncio.gather(*(self._ask(group, call) for call in calls))
         scores = dict(zip(distinct, (score for answer in answers for score in answer), strict=True))
         return [scores[each] for each in transcripts]
@@ -40,10 +37,12 @@ class RulerScorer:
         await self._judge.close()
 
     async def _ask(self, group: Group, attempts: list[Transcript]) -> list[Score]:
-        mode = judge_listwise if self._listwise else judge_by_logprob
+        mode = judge_listwise if self._reward.writes else judge_by_logprob
         task = task_transcript(group.task)
         try:
-            verdicts = await mode(self._judge, self._cache, self._rubric, task, attempts, group.judge_usage)
+            verdicts = await mode(
+                self._judge, self._cache, self._reward.rubric, task, attempts, group.judge_usage
+            )
         except MillraceError as error:
             return [Score(error=str(error)) for _ in attempts]
         return [Score(verdict.score, reason=verdict.reason) for verdict in verdicts]

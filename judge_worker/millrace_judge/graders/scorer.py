@@ -1,0 +1,36 @@
+"""Makes a scorer of a function that grades one attempt."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from millrace_judge.scores import Score
+from millrace_judge.venue import Venue
+from millrace_schemas.errors import BadInput
+from millrace_schemas.messages import Group, Task, Trajectory
+
+R = TypeVar("R")
+
+Grade = Callable[[R, Task, Trajectory], Score]
+"""Raises BadInput where the task's row gives nothing to grade against."""
+
+
+class GraderScorer(Generic[R]):
+    def __init__(self, grade: Grade[R], reward: R) -> None:
+        self._grade, self._reward = grade, reward
+
+    async def score(self, group: Group, attempts: list[Trajectory]) -> list[Score]:
+        return await asyncio.to_thread(lambda: [self._score(group.task, each) for each in attempts])
+
+    async def close(self) -> None:
+        pass
+
+    def _score(self, task: Task, attempt: Trajectory) -> Score:
+        try:
+            return self._grade(self._reward, task, attempt)
+        except BadInput as error:
+            return Score(error=f"{task.origin}: {error}".removeprefix(": "))
+
+
+def grader(grade: Grade[R]) -> Callable[[R, Venue], GraderScorer[R]]:
+    return lambda reward, _: GraderScorer(grade, reward)

@@ -1,0 +1,95 @@
+"""The `pairwise` reward: draws a reference, and turns comparisons with it into wins and losses."""
+
+import asyncio
+import random
+
+from msgspec.structs import replace
+
+from millrace_judge.calls import is_reply
+from millrace_judge.judging.quoting import Transcript, attempt_transcript, task_transcript, transcript
+from millrace_judge.pairwise.comparison import compare_by_logprob, compare_in_text
+from millrace_judge.ruler.scorer import ALL_THE_SAME, RulerScorer
+from millrace_judge.scores import Score, stands_alone
+from millrace_schemas.errors import MillraceError
+from millrace_schemas.messages import Group, Task, Trajectory
+from millrace_schemas.reward_spec import PairwiseReward
+from millrace_services.templates import fill
+
+EVEN = 0.5
+TIE_WITHIN = 1e-6
+
+
+class PairwiseScorer(RulerScorer):
+    """Is RULER, with the same judge and rubric, for a lone attempt whose row has no reference."""
+
+    _reward: PairwiseReward
+
+    async def score(self, group: Group, attempts: list[Trajectory]) -> list[Score]:
+        transcripts = [attempt_transcript(attempt) for attempt in attempts]
+        if stands_alone(group):
+            if reference := _rows_reference(group.task):
+                return await self._chances(group, transcripts, reference)
+            return await super().score(group, attempts)
+        if len(set(transcripts)) == 1:
+            return [Score(0.0, reason=ALL_THE_SAME, stand_in=True)] * len(attempts)
+        reference = random.Random(f"{group.ticket.job}/{group.ticket.key}").choice(transcripts)
+        chances = await self._chances(group, transcripts, reference)
+        rivals = [chance for each, chance in zip(transcripts, chances, strict=True) if each != reference]
+        if all(chance.error for chance in rivals):  # the reference's 0 must not hide that the judge is down
+            return [rivals[0]] * len(attempts)
+        return wins_and_losses(chances, self._reward.max_imbalance)
+
+    async def _chances(self, group: Group, attempts: list[Transcript], reference: Transcript) -> list[Score]:
+        """For each attempt, the probability that it is better than the reference."""
+        compare = compare_in_text if self._reward.writes else compare_by_logprob
+        task = task_transcript(group.task)
+
+        async def chance(attempt: Transcript) -> Score:
+            if attempt == reference:
+                return Score(EVEN, reason="The reference, or the same as it.")
+            try:
+                verdict = await compare(
+                    self._judge,
+                    self._cache,
+                    self._reward.rubric,
+                    task,
+                    (attempt, reference),
+                    group.judge_usage,
+                )
+            except MillraceError as error:
+                return Score(error=str(error))
+            return Score(verdict.score, reason=verdict.reason)
+
+        distinct = list(dict.fromkeys(attempts))
+        chances = dict(zip(distinct, await asyncio.gather(*map(chance, distinct)), strict=True))
+        return [chances[each] for each in attempts]
+
+
+def wins_and_losses(chances: list[Score], max_imbalance: float) -> list[Score]:
+    """+1, -1 or 0 for each chance. A lopsided result tells more of the reference than of the others."""
+    scores = [
+        each if each.value is None else replace(each, value=_sign(each.value - EVEN)) for each in chances
+    ]
+    signs = [each.value for each in scores if each.value is not None]
+    if not any(signs):
+        reason = "The judge preferred no attempt to another."
+    elif abs(sum(signs)) / len(signs) > max_imbalance:
+        reason = (
+            f"The group is dropped as lopsided: of {len(signs)} attempts, "
+            f"{signs.count(1)} beat the reference and {signs.count(-1)} lost to it."
+        )
+    else:
+        return scores
+    return [each if each.value is None else Score(0.0, reason=reason, stand_in=True) for each in scores]
+
+
+def _sign(lead: float) -> float:
+    return float((lead > TIE_WITHIN) - (lead < -TIE_WITHIN))
+
+
+def _rows_reference(task: Task) -> Transcript | None:
+    reference = task.fields.get("reference")
+    if is_reply(reference):
+        return transcript([reference])
+    text = fill("{{reference}}", {"reference": reference}).strip()
+    return transcript([{"role": "assistant", "content": text}]) if text else None
