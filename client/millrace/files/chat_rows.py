@@ -92,7 +92,8 @@ def _message(value: Any, where: str) -> Message:
     message = _without_nulls(value)
     if calls := message.pop("tool_calls", None):
         message["tool_calls"] = [
-            _call(each, where) for each in (calls if isinstance(calls, list) else [None])
+            _call(each, where, imitated=message.get("weight") != 0)
+            for each in (calls if isinstance(calls, list) else [None])
         ]
     elif "function_call" in message:
         raise BadInput(f"{where} has the older function_call; write it as tool_calls")
@@ -107,10 +108,12 @@ def _message(value: Any, where: str) -> Message:
     return message
 
 
-def _call(call: Any, where: str) -> dict[str, Any]:
+def _call(call: Any, where: str, imitated: bool) -> dict[str, Any]:
     match call:
         case {"function": {"name": str(name)} as function} if name.strip():
             arguments = function.get("arguments") or {}
+            if imitated and not isinstance(_from_cell(arguments), dict):
+                raise BadInput(f'{where}: the arguments of "{name}" must be a JSON object, or its weight 0')
             text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
             return _without_nulls(call) | {"type": "function", "function": {"name": name, "arguments": text}}
     raise BadInput(f'{where}: tool_calls must be a list such as [{{"function": {{"name": "..."}}}}]')

@@ -3,13 +3,21 @@
 import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import msgspec
 
+from millrace.files.prompts import Example
 from millrace_schemas.messages import Message, Task
 
 HELD_OUT_SHARE = 0.1
 MOST_HELD_OUT = 200
+
+
+class Split(NamedTuple):
+    train: list[Example]
+    held_out: list[Task]
+    in_both: set[int]  # places in `train` of the rows that an `eval` file repeats
 
 
 def digest(task: Task, by_fields: bool) -> int:
@@ -30,12 +38,13 @@ def choose_held_out(digests: list[int]) -> set[int]:
     return chosen
 
 
-def leak_test(train: list[Task], held_out: list[Task], by_fields: bool) -> Callable[[Task], bool]:
+def leak_test(split: Split, by_fields: bool) -> Callable[[Task], bool]:
     """Tells whether a conversation from another file answers a held-out task.
 
     It may have another system message, or a prompt that the user's code built. So beside the very
     prompt, whatever sets a held-out task apart from all training tasks counts too.
     """
+    train, held_out = (example.task for example in split.train), split.held_out
     marks = {mark for task in held_out for mark in _task_marks(task, by_fields)}
     marks.difference_update(mark for task in train for mark in _task_marks(task, by_fields))
     if not by_fields:

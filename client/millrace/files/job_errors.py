@@ -27,6 +27,12 @@ _OTHER_NAMES = {  # what other tools call them
     "cmd": "command",
     "max_steps": "max_turns",
 }
+_SPOKEN_OF = [  # a top-level table, and words by which a rule means it
+    ("data", "data"),
+    ("rewards", "rewards"),
+    ("mcp_servers", "tools"),
+    ("environment", "tools"),
+]
 _KINDS = {
     "integer": "a whole number",
     "number": "a number",
@@ -64,12 +70,7 @@ def explain(error: ValidationError, start: Place | None = None) -> tuple[Key, st
         case "union_tag_invalid" | "union_tag_not_found" if isinstance(finding["input"], dict):
             return (*site.key, "type"), _reward_type(finding["input"], site.place)
         case "value_error":
-            cause = str(finding["ctx"]["error"])
-            name = site.name if finding["loc"][-1:] != ("[key]",) else f'the name "{site.key[-1]}"'
-            # A rule about the whole job has no place but the key that its words start with.
-            return site.key or (cause.partition(":")[0],), (
-                cause if cause.startswith(name) else f"{name}: {cause}"
-            )
+            return _broken_rule(finding, site)
         case "missing":
             return site.key, _missing(site, finding["loc"])
     return site.key, _wrong_value(finding, site)
@@ -86,6 +87,18 @@ def _locate(location: Key, start: Place) -> _Site:
         place = inner
         table = place if place.is_table else table
     return _Site(key, place, table, ".".join(place.names[len(table.names) :]))
+
+
+def _broken_rule(finding: Mapping[str, Any], site: _Site) -> tuple[Key, str]:
+    cause, value = str(finding["ctx"]["error"]), finding["input"]
+    if finding["loc"][-1:] == ("[key]",):
+        return site.key, f'the name "{value}": {cause}'
+    if site.place.member and isinstance(value, list):  # a rule between tables, which quotes the name at fault
+        named = [place for place, each in enumerate(value) if f'"{each.get("name")}"' in cause]
+        return (*site.key, *named[-1:], "name"), cause
+    if not site.key:  # a rule about the whole job is blamed on the first table that it speaks of
+        return tuple(key for key, words in _SPOKEN_OF if key in value and words in cause)[:1], cause
+    return site.key, cause if cause.startswith(site.name) else f"{site.name}: {cause}"
 
 
 def _unknown(name: str, table: Place) -> str:

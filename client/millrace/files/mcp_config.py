@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from millrace.files.job_errors import explain
 from millrace.files.job_tables import Place
+from millrace.files.json_rows import json_value
 from millrace.files.text import read_lines
 from millrace_schemas.agent_spec import McpServer
 from millrace_schemas.errors import BadInput
@@ -52,16 +53,7 @@ def _parse(path: Path) -> Any:
         raise BadInput(f"{path}: cannot be read ({error.strerror})") from error
     for allowance in (_COMMENT, _LAST_COMMA):  # VS Code's; blanked, so that lines keep their numbers
         text = allowance.sub(lambda found: found[1] or re.sub(".", " ", found[0]), text)
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        cause = error.msg.removesuffix(" at").removesuffix(" starting")
-        raise BadInput(
-            f"{path.name} line {error.lineno}: not valid JSON at column {error.colno} "
-            f"({cause[0].lower()}{cause[1:]}); correct it"
-        ) from error
-    except (ValueError, RecursionError) as error:
-        raise BadInput(f"{path.name}: not usable JSON ({error}); correct it") from error
+    return json_value(text, path.name)
 
 
 def _entries(config: Any, name: str) -> dict[str, Any]:
@@ -84,6 +76,8 @@ def _server(entry: dict[str, Any], path: Path) -> McpServer:
     if isinstance(entry.get("transport"), dict):
         entry = entry | {"transport": None} | entry["transport"]
     _check_transport(entry.get("type") or entry.get("transport") or entry.get("transportType"))
+    if entry.get("envFile"):
+        raise ValueError('envFile is not read; list each variable under "env" as "${NAME}", and set it')
     entry = {"url": next(filter(None, map(entry.get, _URL_KEYS)), None)} | entry
     workspace = path.absolute().parent
     if workspace.name in (".vscode", ".cursor"):

@@ -53,7 +53,9 @@ def build_conversation(row: Row, environment: EnvironmentSpec) -> Task:
         raise BadInput(f"{row.origin}: a demonstration must end with the assistant's message; add it")
     if not any(map(_asks, messages)):
         raise BadInput(f"{row.origin}: the prompt is empty; give it a user message, or remove the row")
-    return _task(row, messages, environment, is_chat=True)
+    task = _task(row, messages, environment, is_chat=True)
+    task.fields.pop(find_column("tools", task.fields) or "tools", None)
+    return task
 
 
 def _task(row: Row, messages: list[Message], environment: EnvironmentSpec, is_chat: bool) -> Task:

@@ -9,7 +9,10 @@ from millrace_schemas.errors import BadInput
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 _SCOPES = _Function | ast.Lambda | ast.ClassDef
-_BRANCHES = ast.If | ast.IfExp | ast.BoolOp | ast.Try | ast.TryStar | ast.Match | ast.For | ast.While
+_BRANCHES = (
+    *(ast.If, ast.IfExp, ast.BoolOp, ast.Match, ast.Try, ast.TryStar, ast.With),
+    *(ast.For, ast.AsyncFor, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp),
+)
 
 
 def parse_source(path: Path) -> ast.Module:
@@ -83,27 +86,31 @@ def setup_needs(tree: ast.Module, class_name: str) -> list[str]:
     return [each.arg for each in positional[1 : len(positional) - len(given.defaults)] + named]
 
 
-def rollout_needs(tree: ast.Module, name: str) -> list[str]:
-    """The keys that `run(client, task)` reads from its task before it takes any branch."""
+def rollout_keys(tree: ast.Module, name: str) -> dict[str, bool]:
+    """What `run(client, task)` reads as `task["key"]` or `task.key`, and whether it is sure to.
+
+    It is sure to only before any branch, and before any other use of `task`, which might add the key.
+    """
     function = _definition(tree, name)
-    if not isinstance(function, _Function) or function.decorator_list or len(function.args.args) < 2:
-        return []
+    if not isinstance(function, _Function) or len(function.args.args) < 2:
+        return {}
     task = function.args.args[1].arg
-    keys = []
+    keys: dict[str, bool] = {}
+    reads: set[ast.AST] = set()
+    sure = not function.decorator_list
     for node in _walk(function):
         match node:
-            case ast.Subscript(value=row, slice=ast.Constant(value=str(key))):
-                if ast.unparse(row) in (task, f"{task}.fields"):
-                    if not isinstance(node.ctx, ast.Load):
-                        break
-                    keys.append(key)
             case (
-                ast.Name(id=target, ctx=ast.Store())
-                | ast.Attribute(value=ast.Name(id=target), attr="setdefault" | "update")
-            ) if target == task:
-                break  # from here on, the task may have keys that the row lacks
+                ast.Subscript(value=row, slice=ast.Constant(value=str(key)), ctx=ast.Load())
+                | ast.Attribute(value=row, attr=key, ctx=ast.Load())
+            ) if node not in reads and ast.unparse(row) in (task, f"{task}.fields"):
+                if isinstance(node, ast.Subscript) or not (hasattr(dict, key) or key == "fields"):
+                    keys.setdefault(key, sure)
+                    reads.update(ast.walk(row))
+            case ast.Name() if node.id == task and node not in reads:
+                sure = False
             case _ if isinstance(node, _BRANCHES):
-                break
+                sure = False
     return keys
 
 

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from millrace.files.columns import find_column
-from millrace.files.demonstrations import from_answer, read_demonstrations, ways_to_add
-from millrace.files.hold_out import choose_held_out, digest, leak_test
-from millrace.files.prompts import Example, build_example
+from millrace.files.demonstrations import NothingToImitate, find_demonstrations
+from millrace.files.hold_out import Split, choose_held_out, digest
+from millrace.files.prompts import build_example
 from millrace.files.rows import file_name, read_some_rows
 from millrace.files.wanted_columns import WantedColumns
 from millrace_schemas.errors import BadInput
@@ -24,20 +24,21 @@ class TaskSets(NamedTuple):
     notes: list[str]  # worth telling the user, but no reason to stop
 
 
-class _Split(NamedTuple):
-    train: list[Example]
-    held_out: list[Task]
-    in_both: set[int]  # places in `train` of the rows that an `eval` file repeats
-
-
 def load_tasks(spec: JobSpec) -> TaskSets:
     """`spec` is as `load_job` gives it, with absolute paths."""
     sets = TaskSets([], [], [], {}, [])
+    lacking = 0
     for environment in spec.mix:
         notes: list[str] = []
         wanted = WantedColumns(environment)
         split = _read_split(environment, notes)
-        sets.demonstrations.extend(_demonstrations(spec, environment, split, notes))
+        try:
+            sets.demonstrations.extend(find_demonstrations(spec, environment, split, notes))
+        except NothingToImitate as error:
+            lacking += 1
+            if spec.train.objective == "supervised" or lacking == len(spec.mix):
+                raise
+            notes.append(f"not part of the warm-up ({error})")
         train = [example.task for example in split.train]
         tasks = train + split.held_out
         for task in tasks:  # only now, so that editing code never changes what is held out
@@ -53,7 +54,7 @@ def load_tasks(spec: JobSpec) -> TaskSets:
     return sets
 
 
-def _read_split(environment: EnvironmentSpec, notes: list[str]) -> _Split:
+def _read_split(environment: EnvironmentSpec, notes: list[str]) -> Split:
     data, by_fields = environment.data, bool(environment.code)
     examples = [build_example(row, environment) for row in read_some_rows(data.train)]
     digests = [digest(example.task, by_fields) for example in examples]
@@ -67,7 +68,7 @@ def _read_split(environment: EnvironmentSpec, notes: list[str]) -> _Split:
                 f"{sum(each in shared for each in held)} of {len(held)} held-out prompts also stand in "
                 f"{file_name(data.train)}, so the held-out score may flatter the model"
             )
-        return _Split(examples, held_out, {place for place, each in enumerate(digests) if each in shared})
+        return Split(examples, held_out, {place for place, each in enumerate(digests) if each in shared})
 
     if not (chosen := choose_held_out(digests)):
         causes = "".join(f"; {note}" for note in notes)
@@ -80,50 +81,7 @@ def _read_split(environment: EnvironmentSpec, notes: list[str]) -> _Split:
     notes.append(
         f"held out {len(held_out)} of {len(examples)} rows; set eval under [data] to choose your own"
     )
-    return _Split(train, held_out, set())
-
-
-def _demonstrations(
-    spec: JobSpec, environment: EnvironmentSpec, split: _Split, notes: list[str]
-) -> list[Task]:
-    location, supervised = environment.data.demonstrations, spec.train.objective == "supervised"
-    if not supervised and spec.train.warmup == 0:
-        if location or spec.teacher:
-            notes.append(f"warmup = 0, so nothing is learned from {file_name(location or '[teacher]')}")
-        return []
-
-    if location:
-        found = read_demonstrations(location, environment)
-        leaks = leak_test([each.task for each in split.train], split.held_out, bool(environment.code))
-        kept = [each for each in found if not leaks(each)]
-        if spec.teacher:
-            notes.append(
-                f"{file_name(location)} is imitated, not the teacher; remove demonstrations to use it"
-            )
-    else:
-        is_agent = environment.is_agent
-        answers = [from_answer(each, is_agent, supervised) for each in split.train]
-        found = list(filter(None, answers))
-        if spec.teacher:
-            if found:
-                notes.append(
-                    "the teacher is imitated, not the reference answers; remove [teacher] to use them"
-                )
-            return []
-        kept = [each for place, each in enumerate(answers) if each and place not in split.in_both]
-        if supervised and 0 < len(found) < len(answers):
-            notes.append(f"{len(answers) - len(found)} of {len(answers)} rows have no answer to imitate")
-
-    if len(kept) < len(found):
-        notes.append(
-            f"left out {len(found) - len(kept)} of {len(found)} demonstrations, whose prompts are held out"
-        )
-    if not kept and (supervised or spec.train.warmup != "auto"):
-        asked = 'objective = "supervised"' if supervised else f"warmup = {spec.train.warmup}"
-        cause = "every demonstration's prompt is held out" if found else "there is nothing to imitate"
-        fix = "give eval rows of its own" if found else ways_to_add(environment)
-        raise BadInput(f"{file_name(location or environment.data.train)}: {asked}, but {cause}; {fix}")
-    return kept
+    return Split(train, held_out, set())
 
 
 def _template_notes(environment: EnvironmentSpec, first: Task) -> list[str]:
