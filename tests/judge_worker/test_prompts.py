@@ -31,6 +31,11 @@ def test_logprob_prompts_for_one_task_differ_only_at_the_very_end():
     assert first[-1]["content"].removesuffix('4"?') == second[-1]["content"].removesuffix('5"?')
 
 
+def test_a_single_reply_gets_the_same_logprob_question_when_it_is_cut_off():
+    reply = (Line("Assistant", "4"),)
+    assert logprob_prompt(None, TASK, (*reply, Line("Note", "Cut off."))) == logprob_prompt(None, TASK, reply)
+
+
 def test_tool_calls_are_shown_without_their_ids():
     call = {"id": "call_1", "function": {"name": "add", "arguments": "[2, 2]"}}
     messages = [

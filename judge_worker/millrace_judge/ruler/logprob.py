@@ -19,10 +19,8 @@ INSTRUCTIONS = (
 def logprob_prompt(rubric: str | None, task: Transcript, attempt: Transcript) -> list[Message]:
     """What changes most comes last, so the prefix cache leaves little more than the attempt to compute."""
     if [line.speaker for line in attempt] in (["Assistant"], ["Assistant", "Note"]):
-        # A reply that was cut off gets the same question, or a small judge's scores would not compare.
-        question = (
-            f"{show(attempt[1:])}\nAnswer Yes or No. Is the correct reply {quote(attempt[0].text)}?".lstrip()
-        )
+        # No note of a cut-off: the question is whether exactly this text is right, as one token can be.
+        question = f"Answer Yes or No. Is the correct reply {quote(attempt[0].text)}?"
     else:
         question = f"{show(attempt)}\nAnswer Yes or No. Did the assistant do the task correctly?"
     return instruct(INSTRUCTIONS, rubric, f"{show(task)}\n\n{question}")
