@@ -83,7 +83,7 @@ class ChatFormat:
 
         # Behind a placeholder, the content is safe from templates that drop reasoning.
         hidden = {"role": "assistant", "content": content and shield.placeholder(content)}
-        exchange = [dialect.QUESTION, {**hidden, "tool_calls": reply.get("tool_calls")}]
+        exchange: list[Message] = [dialect.QUESTION, {**hidden, "tool_calls": reply.get("tool_calls")}]
         text = Conversation(self._template, self._support, shield).render(exchange, (), open_reply=False)
         text = dialect.after_question(text)
         header = os.path.commonprefix([text, frame.before])  # noqa: RUF071 (these are not paths)

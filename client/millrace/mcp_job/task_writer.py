@@ -1,0 +1,131 @@
+"""Having a model write the requests that users of some tools would make."""
+
+import asyncio
+import contextlib
+import json
+import re
+from collections.abc import Callable
+from itertools import count, zip_longest
+
+from millrace_schemas.errors import BadInput, MillraceError
+from millrace_schemas.messages import Tool
+from millrace_schemas.replies import Prompt, Sampler
+from millrace_services.waiting import cancel_all
+
+TASKS_A_CALL = 4
+FRUITLESS_CALLS = 5  # in a row, for one tool
+SHORTEST_TASK, LONGEST_TASK = 10, 300
+LONGEST_DESCRIPTION = 1000
+RECALLED_TASKS, OTHER_TOOLS = 8, 12
+STYLES = (
+    "Each is one short, direct sentence.",
+    "Each is a question.",
+    "Each first says what situation the person is in, and then what they need.",
+    "Each is casual, as typed in a hurry.",
+    "Each takes several steps, or another of the tools as well.",
+)
+
+
+class TaskWriter:
+    def __init__(self, model: Sampler, tools: list[Tool], report: Callable[[str], None]) -> None:
+        self._model, self._report = model, report
+        self._functions = [tool["function"] for tool in tools]
+        self._seen: set[str] = set()
+        self._takes_schema = True
+
+    async def write(self, total: int) -> list[tuple[str, str]]:
+        """Up to `total` different tasks, each with its tool's name, and at least one for every tool."""
+        share, extra = divmod(total, len(self._functions))
+        writers = [
+            asyncio.create_task(self._write_for(place, share + (place < extra), total))
+            for place in range(len(self._functions))
+        ]
+        try:
+            by_tool = await asyncio.gather(*writers)
+        finally:
+            await cancel_all(writers)
+        tasks = [task for row in zip_longest(*by_tool) for task in row if task]
+        if len(tasks) < 2:
+            raise MillraceError("the model wrote just one task, too few to train on; try another --model")
+        return tasks
+
+    async def _write_for(self, place: int, wanted: int, total: int) -> list[tuple[str, str]]:
+        name, tasks, fruitless, reply = self._functions[place]["name"], list[str](), 0, ""
+        styles = count(place)
+        while len(tasks) < wanted and fruitless < FRUITLESS_CALLS:
+            missing = wanted - len(tasks)
+            asked = min(missing, TASKS_A_CALL)
+            reply = await self._ask(self._request(place, asked, next(styles), tasks), asked)
+            fruitless += 1
+            for text in tasks_in(reply):
+                essence = re.sub(r"\W+", " ", text.casefold()).strip()
+                if essence and essence not in self._seen and len(tasks) < wanted:
+                    self._seen.add(essence)
+                    tasks.append(text)
+                    fruitless = 0
+            self._report(f"  {len(self._seen)} of {total} tasks ({name})")
+        if not tasks:
+            raise MillraceError(
+                f'the model wrote no usable task for the tool "{name}" in {FRUITLESS_CALLS} tries; '
+                f"try another --model. Its last reply: {reply[:300]!r}"
+            )
+        return [(text, name) for text in tasks]
+
+    def _request(self, place: int, asked: int, style: int, so_far: list[str]) -> str:
+        function = self._functions[place]
+        others = [each["name"] for each in self._functions[place + 1 :] + self._functions[:place]]
+        inputs = [
+            f"{key} ({schema['description']})"
+            if isinstance(schema, dict) and "description" in schema
+            else key
+            for key, schema in (function["parameters"].get("properties") or {}).items()
+        ]
+        lines = [
+            f"An assistant has the tool {function['name']}: {function['description'][:LONGEST_DESCRIPTION]}",
+            inputs and f"Its inputs: {', '.join(inputs)[:LONGEST_DESCRIPTION]}",
+            others and f"Its other tools: {', '.join(others[:OTHER_TOOLS])}",
+            so_far and "Already written, so think of different ones:",
+            *(f"- {text}" for text in so_far[-RECALLED_TASKS:]),
+            f"\nWrite {asked} realistic message{'s' * (asked > 1)} that a person might send to this "
+            f"assistant, asking for something that needs {function['name']}. Use everyday words and give "
+            f"concrete details. Do not name the tool. {STYLES[style % len(STYLES)]}",
+            'Answer in JSON: {"messages": ["..."]}',
+        ]
+        return "\n".join(line for line in lines if line)
+
+    async def _ask(self, request: str, asked: int) -> str:
+        text = {"type": "string", "minLength": SHORTEST_TASK, "maxLength": LONGEST_TASK}
+        schema = {
+            "type": "object",
+            "properties": {
+                "messages": {"type": "array", "items": text, "minItems": asked, "maxItems": asked}
+            },
+            "required": ["messages"],
+            "additionalProperties": False,
+        }
+        prompt = Prompt(
+            messages=[{"role": "user", "content": request}],
+            schema=schema if self._takes_schema else None,
+            max_tokens=2000,  # room for reasoning
+            temperature=0.9,
+        )
+        try:
+            [reply] = await self._model.reply(prompt)
+        except BadInput as error:
+            if prompt.schema is None or not re.search("response_format|schema", str(error), re.IGNORECASE):
+                raise
+            self._takes_schema = False
+            return await self._ask(request, asked)
+        return str(reply.message["content"] or "")
+
+
+def tasks_in(reply: str) -> list[str]:
+    """The texts in the reply's last JSON list, which may stand in a code fence or follow reasoning."""
+    answer, texts, end = reply.rpartition("</think>")[2], list[object](), 0
+    for start in re.finditer(r'\[\s*"', answer):
+        if start.start() >= end:
+            with contextlib.suppress(ValueError, RecursionError):
+                texts, end = json.JSONDecoder().raw_decode(answer, start.start())
+    # One of the longest length was cut off by the schema.
+    whole = [" ".join(each.split()) for each in texts if isinstance(each, str) and len(each) < LONGEST_TASK]
+    return [each for each in whole if len(each) >= SHORTEST_TASK and not re.search("[\ud800-\udfff]", each)]
