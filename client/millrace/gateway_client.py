@@ -12,6 +12,7 @@ import httpx2
 from millrace_schemas.codec import to_json
 from millrace_schemas.errors import BadInput, MillraceError, Unavailable, describe
 from millrace_schemas.messages import Task
+from millrace_schemas.replies import ContextFull
 from millrace_services.addresses import LOOPBACK
 
 UPLOAD_CHUNK_TASKS = 500
@@ -22,6 +23,7 @@ class GatewayClient:
 
     def __init__(self, url: str, api_key: str, patience: float = 120) -> None:
         self.url, self.patience, self._answered = url.rstrip("/").removesuffix("/v1"), patience, False
+        self.api_key = api_key
         if not url.startswith(("http://", "https://")) or not api_key.isascii() or not api_key.isprintable():
             raise BadInput(
                 "MILLRACE_URL must start with http:// or https://, and MILLRACE_API_KEY be plain text"
@@ -91,13 +93,7 @@ class GatewayClient:
         self._answered = True
         if response.is_success:
             return response
-        try:
-            message = json.loads(response.read())["error"]["message"]
-        except (ValueError, KeyError, TypeError):
-            message = f"{self.url} answered {response.status_code}; is it a Millrace gateway?"
-        if response.status_code in (502, 503, 504):
-            raise Unavailable(message)
-        raise BadInput(message) if response.is_client_error else MillraceError(message)
+        raise error_of(response.status_code, response.read(), self.url)
 
     def _wait_or_raise(self, error: Exception, deadline: float) -> None:
         if not self._answered or time.monotonic() >= deadline:
@@ -105,6 +101,19 @@ class GatewayClient:
                 raise error
             raise Unavailable(f"cannot reach the gateway at {self.url}: {describe(error)}") from error
         time.sleep(0.25)
+
+
+def error_of(status: int, body: bytes, url: str) -> MillraceError:
+    try:
+        error = json.loads(body)["error"]
+        message, code = error["message"], error.get("code")
+    except (ValueError, KeyError, TypeError):
+        message, code = f"{url} answered {status}; is it a Millrace gateway?", None
+    if status in (502, 503, 504):
+        return Unavailable(message)
+    if code == "context_length_exceeded":
+        return ContextFull(message)
+    return BadInput(message) if 400 <= status < 500 else MillraceError(message)
 
 
 def _lines(response: httpx2.Response) -> Iterator[str]:

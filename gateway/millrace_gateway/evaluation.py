@@ -1,21 +1,27 @@
 """One pass over the held-out tasks."""
 
+import math
+import operator
 from collections import defaultdict
+from itertools import islice, takewhile
 from statistics import fmean, stdev
 
+import msgspec
+
 from millrace_schemas.job import Evaluation, Job, Sample
-from millrace_schemas.messages import Group, Ticket, nearly_all_failed
+from millrace_schemas.messages import Event, Group, Message, Ticket, nearly_all_failed
 
 IN_FLIGHT = 96
 ENOUGH_TO_GIVE_UP = 24
 SAMPLE_CHARACTERS = 600
+MOST_METRICS = 32  # they stand in the job's record, which must stay small
 
 
 class EvaluationRun:
     """Lives in the scheduler's memory: after a restart the evaluation is simply run again."""
 
-    def __init__(self, job: str, step: int, count: int) -> None:
-        self.step = step
+    def __init__(self, job: str, step: int, count: int, weights: dict[str, float] | None = None) -> None:
+        self.step, self._weights = step, weights or {}
         self._job, self._count, self._issued = job, count, 0
         self._awaited: set[int] = set()
         self._results: list[Group] = []
@@ -48,6 +54,9 @@ class EvaluationRun:
                 attempt.turns = []
             self._results.append(group)
 
+    def take_whole(self, groups: list[Group]) -> None:
+        self._results = groups
+
     def failure(self) -> str | None:
         if self.complete:
             return nearly_all_failed(self._results)
@@ -62,10 +71,13 @@ class EvaluationRun:
         job.evals.append(self.result())
         scored = [group for group in self._results if not group.cause]
         shown = min(scored, key=lambda group: group.ticket.index)
-        first = shown.task.messages[0]
+        asked = shown.task.messages + list(takewhile(_is_not_a_reply, shown.trajectories[0].messages))
+        first = asked[0] if asked else {}
         job.samples["after" if self.step else "before"] = Sample(
-            system=(first.get("content") or "")[:SAMPLE_CHARACTERS] if first["role"] == "system" else None,
-            prompt=(shown.task.messages[-1].get("content") or "")[:SAMPLE_CHARACTERS],
+            system=(first.get("content") or "")[:SAMPLE_CHARACTERS]
+            if first.get("role") == "system"
+            else None,
+            prompt=((asked or [first])[-1].get("content") or "")[:SAMPLE_CHARACTERS],
             completion=shown.trajectories[0].completion[:SAMPLE_CHARACTERS],
             reward=shown.trajectories[0].reward,
         )
@@ -73,17 +85,38 @@ class EvaluationRun:
             job.judge_usage.add(group.judge_usage)
 
     def result(self) -> Evaluation:
-        attempts = [each for group in self._results if not group.cause for each in group.trajectories]
-        rewards = [each.reward for each in attempts if each.reward is not None]
-        parts = defaultdict(list)
-        for attempt in attempts:
-            for name, value in attempt.parts.items():
-                parts[name].append(value)
+        """With several environments, each one's mean counts by its weight, however many tasks it has."""
+        rewards, parts, metrics = (defaultdict[str, list[float]](list) for _ in range(3))
+        for group in (each for each in self._results if not each.cause):
+            prefix = f"{group.task.environment}/".lstrip("/")
+            for attempt in (each for each in group.trajectories if each.reward is not None):
+                rewards[group.task.environment].append(attempt.reward or 0.0)
+                for values, named in ((parts, attempt.parts), (metrics, attempt.metrics)):
+                    for name, value in named.items():
+                        values[prefix + name].append(value)
+        weights = [self._weights.get(name, 1.0) for name in rewards]
+        errors = [stdev(each) / len(each) ** 0.5 if len(each) > 1 else 0.0 for each in rewards.values()]
+        count = sum(map(len, rewards.values()))
         return Evaluation(
             step=self.step,
-            reward=fmean(rewards),
-            count=len(rewards),
-            stderr=stdev(rewards) / len(rewards) ** 0.5 if len(rewards) > 1 else 0.0,
-            unscored=self._count - len(rewards),
-            parts={name: fmean(values) for name, values in parts.items()},
+            reward=fmean(map(fmean, rewards.values()), weights),
+            count=count,
+            stderr=math.hypot(*map(operator.mul, weights, errors)) / sum(weights),
+            unscored=max(0, self._count - count),
+            parts=_means(parts),
+            metrics=dict(islice(_means(metrics).items(), MOST_METRICS)),
+            environments=_means(rewards) if any(rewards) else {},
         )
+
+    def event(self) -> Event:
+        result = self.result()
+        message = f"held-out reward at step {self.step}: {result.reward:.3f}"
+        return Event(kind="eval", message=message, data=msgspec.to_builtins(result))
+
+
+def _means(named: dict[str, list[float]]) -> dict[str, float]:
+    return {name: fmean(values) for name, values in named.items()}
+
+
+def _is_not_a_reply(message: Message) -> bool:
+    return message.get("role") != "assistant"

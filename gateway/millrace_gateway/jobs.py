@@ -9,40 +9,53 @@ from millrace_gateway.registry import Registry
 from millrace_gateway.task_sets import TaskSet
 from millrace_schemas.api import EvaluationView, GroupCounts, JobRequest, JobView
 from millrace_schemas.errors import BadInput
-from millrace_schemas.job import Job, Status
-from millrace_schemas.job_spec import JobSpec
+from millrace_schemas.job import Evaluation, Job, Phase, Status
 from millrace_schemas.messages import Event, Policy
 from millrace_schemas.names import names_a_version
-from millrace_schemas.reward_spec import PythonReward
 from millrace_services.chat import chat_format
 from millrace_services.stage import Stage
 
 
 async def create_job(stage: Stage, request: JobRequest) -> Job:
     spec, registry = request.spec, Registry(stage)
-    if not stage.settings.trust_jobs and (wish := _needs_trust(spec)):
-        raise BadInput(f"this server does not let jobs {wish}; its operator can set MILLRACE_TRUST_JOBS=1")
-    for tasks in (request.train_tasks, request.eval_tasks):
-        await TaskSet.open(stage.blobs, tasks)
-    start = Policy(spec.base_model)
+    if request.source == "workers":
+        if not stage.settings.trust_jobs and (wish := spec.own_work):
+            raise _untrusted(wish, "`millrace train` keeps that on your own machine, or its")
+        for helper in (each for each in spec.helpers if not each.base_url):
+            await check_base_model(stage, helper.model)
+    if request.source != "sdk":
+        await _check_task_sets(stage, request)
+    phase = _first_phase(request)
     if names_a_version(spec.base_model):
         parent = await registry.resolve(spec.base_model)
         await registry.pin(parent)
         start = parent.policy
-    for model in (start.base_model, *_served_judges(spec)):
-        await chat_format(model)  # a misspelt name is refused now, not minutes into the job
+    else:
+        await check_base_model(stage, spec.base_model)
+        start = Policy(spec.base_model)
     id = f"job-{secrets.token_hex(5)}"
+    steps = spec.train.steps + (spec.train.most_warmup_steps if phase in ("probe", "warmup") else 0)
     job = Job(
         id=id,
         name=spec.name,
-        spec=spec.model_dump(),
+        spec=spec.model_dump() if request.source == "workers" else spec.outline(),
+        source=request.source,
         train_tasks=request.train_tasks,
         eval_tasks=request.eval_tasks,
-        first_version=await registry.reserve(spec.name, id, spec.train.steps),
+        demonstrations=request.demonstrations,
+        phase=phase,
+        first_version=await registry.reserve(spec.name, id, steps),
         versions={0: start},
     )
     await stage.state.jobs.put(id, job)
     return job
+
+
+async def check_base_model(stage: Stage, model: str) -> None:
+    local = model.startswith(("/", ".", "~")) or model.count("/") > 1 or Path(model[:200]).exists()
+    if local and not stage.settings.trust_jobs:
+        raise _untrusted("load a model from its own folders", "its")
+    await chat_format(model)  # a misspelt name is refused now, not minutes into the job
 
 
 async def move_job(stage: Stage, id: str, status: Status) -> Job:
@@ -63,6 +76,10 @@ def status_event(job: Job) -> Event:
     return Event(kind="status", message=message, data={"status": job.status})
 
 
+def evaluation_view(job: Job, result: Evaluation) -> EvaluationView:
+    return EvaluationView(**msgspec.to_builtins(result), version=job.version_name(result.step))
+
+
 def job_view(job: Job) -> JobView:
     plain = msgspec.to_builtins
     return JobView(
@@ -71,13 +88,17 @@ def job_view(job: Job) -> JobView:
         base_model=job.spec["base_model"],
         status=job.status,
         step=job.step,
-        steps=job.spec["train"]["steps"],
+        steps=job.last_step,
+        phase=job.phase,
+        warmup_steps=job.warmup_steps,
+        source=job.source,
+        metrics=job.last_metrics,
         waiting_for=job.waiting_for,
         error=job.error,
         stopped_early=job.early_stop.reason if job.early_stop else None,
         version=job.version_name(job.step),
         best_version=None if job.best_step is None else job.version_name(job.best_step),
-        evals=[EvaluationView(**plain(each), version=job.version_name(each.step)) for each in job.evals],
+        evals=[evaluation_view(job, each) for each in job.evals],
         samples=plain(job.samples),
         groups=GroupCounts(**plain(job.ledger) | {"pending": len(job.ledger.pending)}),
         plan=plain(job.plan),
@@ -87,17 +108,28 @@ def job_view(job: Job) -> JobView:
     )
 
 
-def _served_judges(spec: JobSpec) -> list[str]:
-    return [each.model for each in spec.rewards if not isinstance(each, PythonReward) and not each.base_url]
+def _untrusted(wish: str, whose: str) -> BadInput:
+    return BadInput(f"this server does not let jobs {wish}; {whose} operator can set MILLRACE_TRUST_JOBS=1")
 
 
-def _needs_trust(spec: JobSpec) -> str | None:
-    for reward in spec.rewards:
-        if isinstance(reward, PythonReward):
-            return "run Python rewards"
-        if reward.base_url:
-            return "call a judge at base_url"
-    for model in (spec.base_model, *_served_judges(spec)):
-        if model.startswith(("/", ".", "~")) or model.count("/") > 1 or Path(model[:200]).exists():
-            return "load a model from its own folders"
-    return None
+async def _check_task_sets(stage: Stage, request: JobRequest) -> None:
+    names = {each.name for each in request.spec.mix}
+    for id in (request.train_tasks, request.eval_tasks, *filter(None, [request.demonstrations])):
+        if strays := set((await TaskSet.open(stage.blobs, id)).by_environment) - names:
+            raise BadInput(
+                f'{id} holds tasks of the environment "{min(strays)}", which the job does not have'
+            )
+
+
+def _first_phase(request: JobRequest) -> Phase:
+    train = request.spec.train
+    taught = request.source != "sdk" and bool(request.demonstrations or request.spec.teacher)
+    if not taught and (train.objective == "supervised" or train.warmup not in ("auto", 0)):
+        raise BadInput(
+            "there is nothing to imitate; give the job demonstrations, reference answers or a teacher"
+        )
+    if train.objective == "supervised":
+        return "supervised"
+    if not taught or train.warmup == 0:
+        return "rl"
+    return "probe" if train.warmup == "auto" else "warmup"

@@ -9,6 +9,7 @@ from millrace_gateway.chat_routes import chat_routes
 from millrace_gateway.job_routes import job_routes
 from millrace_gateway.keys import RequireKey, key_routes
 from millrace_gateway.model_routes import model_routes
+from millrace_gateway.runner_routes import runner_routes
 from millrace_gateway.scheduler import Scheduler, needs_a_scheduler
 from millrace_gateway.status_routes import status_routes
 from millrace_schemas.errors import BadInput
@@ -25,6 +26,7 @@ SERVING_PATIENCE_SECONDS = 30
 def create_app(stage: Stage, inference: InferenceClient) -> FastAPI:
     app = FastAPI(title="Millrace", docs_url=None, redoc_url=None)
     app.include_router(chat_routes(stage, inference))
+    app.include_router(runner_routes(stage, inference))
     for routes in (job_routes, model_routes, key_routes, status_routes):
         app.include_router(routes(stage))
     app.add_middleware(RequireKey, stage=stage)

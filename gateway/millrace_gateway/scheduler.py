@@ -11,14 +11,16 @@ import structlog
 from millrace_gateway import pacing
 from millrace_gateway.evaluation import EvaluationRun
 from millrace_gateway.jobs import status_event
+from millrace_gateway.mixing import Mixer
+from millrace_gateway.posted import send_posted
 from millrace_gateway.registry import Registry, Version
 from millrace_gateway.task_sets import TaskSet
 from millrace_gateway.whereabouts import Whereabouts
 from millrace_schemas.errors import NotFound
 from millrace_schemas.job import Job, Status
-from millrace_schemas.job_spec import TrainSpec
+from millrace_schemas.job_spec import JobSpec
 from millrace_schemas.messages import Assignment, Event, Group, Ticket
-from millrace_services.bus import EVALUATED, QUEUES, TASKS, WEIGHTS, result_lane
+from millrace_services.bus import EVALUATED, QUEUES, RUNNER_TASKS, TASKS, WEIGHTS, result_lane
 from millrace_services.layout import JobFiles
 from millrace_services.stage import Stage
 from millrace_services.waiting import first_of, happened
@@ -36,10 +38,11 @@ def needs_a_scheduler(job: Job) -> bool:
 class Scheduler:
     def __init__(self, stage: Stage, job: Job) -> None:
         self._stage, self._job = stage, job
-        self._train = TrainSpec(**job.spec["train"])
+        spec = JobSpec.model_validate(job.spec)
+        self._train, self._weights = spec.train, {each.name: each.weight for each in spec.mix}
         self._wake = asyncio.Event()
         self._evaluation: EvaluationRun | None = None
-        self._reissued: Counter[Ticket] = Counter()
+        self._reissued: Counter[tuple[Ticket, bool]] = Counter()
         self._progress: object = None
 
     async def run(self) -> None:
@@ -56,8 +59,11 @@ class Scheduler:
             await self._tidy()
 
     async def _drive(self) -> None:
-        self._train_tasks = await TaskSet.open(self._stage.blobs, self._job.train_tasks)
-        self._eval_tasks = await TaskSet.open(self._stage.blobs, self._job.eval_tasks)
+        self._sets = {id: await TaskSet.open(self._stage.blobs, id) for id in self._job.task_sets}
+        self._mixers = {
+            id: Mixer(tasks.by_environment, self._weights, self._train.seed)
+            for id, tasks in self._sets.items()
+        }
         sweep_at = 0.0
         while True:
             self._wake.clear()
@@ -86,21 +92,21 @@ class Scheduler:
         if (step := pacing.next_eval_step(self._job, self._train)) is None:
             return
         if not self._evaluation or self._evaluation.step != step:
-            self._evaluation = EvaluationRun(self._job.id, step, len(self._eval_tasks))
+            self._evaluation = EvaluationRun(
+                self._job.id, step, len(self._sets[self._job.eval_tasks]), self._weights
+            )
         run = self._evaluation
         await self._send(run.issue())
         if cause := run.failure():
             await self._end("failed", f"in the evaluation at step {step}, {cause}")
         elif run.complete:
             await self._change(run.record)
-            result = run.result()
-            message = f"held-out reward at step {step}: {result.reward:.3f}"
-            await self._emit(Event(kind="eval", message=message, data=msgspec.to_builtins(result)))
+            await self._emit(run.event())
             self._wake.set()
 
     async def _end_if_due(self) -> None:
         job, stop = self._job, self._job.early_stop
-        if not job.active or not pacing.training_is_over(job, self._train):
+        if not job.active or not job.training_is_over:
             return
         if stop and stop.failed:
             await self._end("failed", stop.reason)
@@ -121,32 +127,40 @@ class Scheduler:
         job, run = self._job, self._evaluation
         if not job.active:
             return
-        training = not pacing.training_is_over(job, self._train)
+        training = not job.training_is_over
         awaited = [Ticket(job.id, index) for index in sorted(job.ledger.pending) if training]
         if lost := [ticket for ticket in awaited + (run.awaited if run else []) if not found.holds(ticket)]:
             log.info("issuing again", job=job.id, groups=len(lost))
-            self._reissued.update(lost)
-            await self._send(lost)
+            if job.source == "sdk":
+                await send_posted(self._stage, job, {ticket.index for ticket in lost})
+            else:
+                self._reissued.update((ticket, job.imitating) for ticket in lost)
+                await self._send(lost)
         progress = (job.ledger.issued - len(job.ledger.pending), len(job.evals), run and run.received)
         waiting_for = found.waiting_for(job, training) if progress == self._progress else None
         self._progress = progress
         await self._change(lambda job: setattr(job, "waiting_for", waiting_for))
 
     async def _send(self, tickets: list[Ticket]) -> None:
+        job, bus = self._job, self._stage.bus
+
         async def send(ticket: Ticket) -> None:
-            if ticket.eval_step is None:
-                task = await self._train_tasks.draw(ticket.index, self._train.seed)
+            assignment = await self._assignment(ticket)
+            if self._reissued[ticket, job.imitating] > REISSUES:
+                lost = Group.failed(assignment, "it was lost again and again; see the stages' logs")
+                await bus.send(result_lane(ticket), ticket, lost)
             else:
-                task = await self._eval_tasks.get(ticket.index)
-            if self._reissued[ticket] > REISSUES:
-                lost = Group(
-                    ticket=ticket, task=task, error="it was lost again and again; see the stages' logs"
-                )
-                await self._stage.bus.send(result_lane(ticket), ticket, lost)
-            else:
-                await self._stage.bus.send(TASKS, ticket, Assignment(ticket=ticket, task=task))
+                await bus.send(RUNNER_TASKS if job.source == "runner" else TASKS, ticket, assignment)
 
         await asyncio.gather(*map(send, tickets))
+
+    async def _assignment(self, ticket: Ticket) -> Assignment:
+        job = self._job
+        if ticket.eval_step is not None:
+            return Assignment(ticket=ticket, task=await self._sets[job.eval_tasks].get(ticket.index))
+        id = (job.imitating and job.demonstrations) or job.train_tasks
+        task = await self._sets[id].get(self._mixers[id].task_number(ticket.index))
+        return Assignment(ticket=ticket, task=task, demonstration=job.imitating)
 
     async def _receive(self, group: Group) -> None:
         if self._evaluation:

@@ -1,22 +1,18 @@
 """Uploaded tasks: one JSON Lines file and an index, so that any task is one ranged read."""
 
 import contextlib
-import random
 import re
 import secrets
 import tempfile
-from array import array
-from collections.abc import AsyncIterator
-from functools import lru_cache
+from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
 
-import msgspec
 from pydantic import ValidationError
 
-from millrace_schemas.chat_api import ChatMessage
+from millrace_schemas.chat_api import ChatMessage, ChatTool
 from millrace_schemas.codec import from_json, from_msgpack, to_json, to_msgpack
 from millrace_schemas.errors import BadInput, MillraceError, NotFound
-from millrace_schemas.messages import Task
+from millrace_schemas.messages import Message, Task, Tool
 from millrace_schemas.records import TaskIndex
 from millrace_services.blobs import Blobs
 
@@ -24,32 +20,35 @@ TASK_BYTES = 16 * 2**20
 
 
 class TaskSet:
-    def __init__(self, blobs: Blobs, id: str, offsets: list[int]) -> None:
-        self._blobs, self.id, self._offsets = blobs, id, offsets
+    def __init__(self, blobs: Blobs, id: str, index: TaskIndex) -> None:
+        self._blobs, self.id, self._offsets = blobs, id, index.offsets
+        self.by_environment: Mapping[str, Sequence[int]] = index.environments or {"": range(len(self))}
 
     @classmethod
     async def store(cls, blobs: Blobs, body: AsyncIterator[bytes]) -> "TaskSet":
         offsets, number = [0], 0
+        environments: dict[str, list[int]] = {}
         with tempfile.NamedTemporaryFile(prefix="millrace-") as spool:
             async for line in _lines(body):
                 number += 1
                 if line.strip():
-                    offsets.append(offsets[-1] + spool.write(to_json(_task(line, number)) + b"\n"))
+                    task = _task(line, number)
+                    environments.setdefault(task.environment, []).append(len(offsets) - 1)
+                    offsets.append(offsets[-1] + spool.write(to_json(task) + b"\n"))
             if len(offsets) == 1:
                 raise BadInput("the body holds no tasks; send one JSON object a line")
             spool.flush()
-            tasks = cls(blobs, f"tasks-{secrets.token_hex(8)}", offsets)
+            index = TaskIndex(offsets=offsets, environments=environments if any(environments) else {})
+            tasks = cls(blobs, f"tasks-{secrets.token_hex(8)}", index)
             await blobs.put(f"{folder_of(tasks.id)}/tasks.jsonl", Path(spool.name))
-        await blobs.put(f"{folder_of(tasks.id)}/index", to_msgpack(TaskIndex(offsets=offsets)))
+        await blobs.put(f"{folder_of(tasks.id)}/index", to_msgpack(index))
         return tasks
 
     @classmethod
     async def open(cls, blobs: Blobs, id: str) -> "TaskSet":
         with contextlib.suppress(FileNotFoundError):
             if re.fullmatch("tasks-[0-9a-f]+", id):
-                return cls(
-                    blobs, id, from_msgpack(await blobs.get(f"{folder_of(id)}/index"), TaskIndex).offsets
-                )
+                return cls(blobs, id, from_msgpack(await blobs.get(f"{folder_of(id)}/index"), TaskIndex))
         raise NotFound(f'there is no task set "{id}"')
 
     def __len__(self) -> int:
@@ -59,36 +58,33 @@ class TaskSet:
         start, end = self._offsets[number : number + 2]
         return from_json(await self._blobs.get(f"{folder_of(self.id)}/tasks.jsonl", start, end), Task)
 
-    async def draw(self, index: int, seed: int) -> Task:
-        """The task of a job's nth group: each epoch goes through all of them in a new order."""
-        epoch, place = divmod(index, len(self))
-        return await self.get(_order(len(self), seed, epoch)[place])
-
 
 def folder_of(task_set: str) -> str:
     return f"task-sets/{task_set}"
 
 
-@lru_cache(16)
-def _order(count: int, seed: int, epoch: int) -> "array[int]":
-    order = array("L", range(count))
-    random.Random(f"{seed}/{epoch}").shuffle(order)
-    return order
+def checked_chat(messages: list[Message], tools: list[Tool]) -> tuple[list[Message], list[Tool]]:
+    """In the plain form that the stages expect."""
+    try:
+        return (
+            [ChatMessage.model_validate(each).plain() for each in messages],
+            [ChatTool.model_validate(each).model_dump(exclude_none=True) for each in tools],
+        )
+    except ValidationError as error:
+        first, kind = error.errors()[0], "tool" if error.title == ChatTool.__name__ else "message"
+        raise BadInput(f"a {kind}'s {first['loc'][0]}: {first['msg']}") from error
 
 
 def _task(line: bytes, number: int) -> Task:
     try:
         task = from_json(line, Task)
-        messages = [ChatMessage.model_validate(message).plain() for message in task.messages]
+        task.messages, task.tools = checked_chat(task.messages, task.tools)
         to_msgpack(task)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise BadInput(f"line {number}: a message's {first['loc'][0]}: {first['msg']}") from error
     except (MillraceError, OverflowError, RecursionError, UnicodeError) as error:
         raise BadInput(f"line {number}: {error}") from error
-    if not messages:
-        raise BadInput(f"line {number}: a task needs at least one message")
-    return msgspec.structs.replace(task, messages=messages)
+    if not task.messages and not task.fields:
+        raise BadInput(f"line {number}: a task needs at least one message, or fields for an environment")
+    return task
 
 
 async def _lines(body: AsyncIterator[bytes]) -> AsyncIterator[bytes]:

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
+from millrace_gateway.runner_queue import runner_stage
 from millrace_schemas.job import Job
+from millrace_schemas.job_spec import JobSpec
 from millrace_schemas.messages import Ticket
-from millrace_services.bus import GROUPS, QUEUES, TASKS
+from millrace_services.bus import GROUPS, QUEUES, RUNNER_TASKS, TASKS
 from millrace_services.stage import Stage
 
 
@@ -24,7 +26,17 @@ class Whereabouts:
 
     def waiting_for(self, job: Job, training: bool) -> str:
         sampling, judging = len(self.by_lane[TASKS.name]), len(self.by_lane[GROUPS.name])
-        needed = {"rollout": sampling, "inference": sampling, "judge": judging, "learner": training}
+        with_runners = len(self.by_lane[RUNNER_TASKS.name])
+        if with_runners and runner_stage(job.id) not in self.running:
+            return f"a runner, as none is connected (`millrace runner JOB.toml --job {job.id}`)"
+        if job.source == "sdk" and not job.ledger.pending:
+            return "your loop to post groups"
+        needed = {
+            "rollout": sampling,
+            "inference": sampling + with_runners,
+            "judge": judging,
+            "learner": training,
+        }
         if absent := next((name for name, work in needed.items() if work and name not in self.running), None):
             return f"the {absent} stage, which is not running (`millrace run {absent}`)"
         if training and not job.plan:
@@ -32,5 +44,8 @@ class Whereabouts:
         if judging:
             return f"the judge to score {judging} groups"
         if sampling:
-            return f"inference to sample {sampling} groups"
+            agent = any(each.is_agent for each in JobSpec.model_validate(job.spec).mix)
+            return f"inference {'and your tools ' * agent}to sample {sampling} groups"
+        if with_runners:
+            return f"the runners to finish {with_runners} groups"
         return "the learner's update" if training else "the evaluation"

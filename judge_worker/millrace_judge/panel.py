@@ -15,6 +15,7 @@ from millrace_judge.python_reward import PythonScorer
 from millrace_judge.ruler.scorer import RulerScorer
 from millrace_judge.scores import Scorer, apply_scores, stands_alone
 from millrace_judge.venue import Venue
+from millrace_schemas.job_spec import JobSpec
 from millrace_schemas.messages import Group
 from millrace_schemas.reward_spec import OWN_REWARD, Reward
 
@@ -54,3 +55,19 @@ class Panel:
 
     async def close(self) -> None:
         await asyncio.gather(*(scorer.close() for scorer in self._scorers))
+
+
+class Panels:
+    """One for each of a job's environments."""
+
+    def __init__(self, spec: JobSpec, venue: Venue) -> None:
+        self._panels = {each.name: Panel(each.rewards, venue) for each in spec.mix}
+
+    async def score(self, group: Group) -> None:
+        if panel := self._panels.get(group.task.environment):
+            await panel.score(group)
+        else:
+            group.error = f'the job has no environment called "{group.task.environment}"'
+
+    async def close(self) -> None:
+        await asyncio.gather(*(panel.close() for panel in self._panels.values()))

@@ -36,13 +36,19 @@ def is_tied(rewards: list[float]) -> bool:
 
 def examples_of(groups: list[Group], scale: str) -> list[Example]:
     """One example for each turn. Unscored attempts are left out of the mean and of the result."""
-    if scale == "auto":
-        pass_or_fail = all(reward in (0, 1) for group in groups for reward in rewards_of(group))
-        scale = "mean" if pass_or_fail else "deviation"
+    graded = {group.task.environment for group in groups if not set(rewards_of(group)) <= {0, 1}}
     examples = []
     for group in groups:
+        if group.demonstration:
+            examples += [Example.to_imitate(turn) for each in group.trajectories for turn in each.turns]
+            continue
         rewards = rewards_of(group)
-        mean, divisor = fmean(rewards), max(SCALES[scale](rewards), SMALLEST_SCALE)
+        if group.relative and scale == "auto":
+            mean, divisor = 0.0, 1.0
+        else:
+            automatic = "deviation" if group.task.environment in graded else "mean"
+            mean = fmean(rewards)
+            divisor = max(SCALES[automatic if scale == "auto" else scale](rewards), SMALLEST_SCALE)
         examples += [
             Example(turn.prompt_ids + turn.sampled_ids, turn.logprobs, (attempt.reward - mean) / divisor)
             for attempt in group.trajectories

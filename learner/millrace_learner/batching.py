@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import islice
 from statistics import fmean
 
 from millrace_learner.advantages import is_tied, rewards_of
@@ -9,11 +10,14 @@ from millrace_schemas.job import Job
 from millrace_schemas.ledger import Outcome
 from millrace_schemas.messages import Group
 
+MOST_METRICS = 256  # their names come from users' code, and they stand in the job's record
+
 
 @dataclass
 class Selection:
     groups: list[Group]
     outcomes: dict[int, Outcome]
+    leftovers: bool = False  # from an earlier phase: they say nothing about this one
 
     @property
     def trainable(self) -> list[Group]:
@@ -24,30 +28,42 @@ class Selection:
             group.error = cause
             self.outcomes[group.ticket.index] = "failed"
 
+    def drop_trainable(self) -> None:
+        self.outcomes |= dict.fromkeys((group.ticket.index for group in self.trainable), "stale")
+
     def metrics(self, step: int) -> dict[str, float]:
         """Over every scored attempt, tied ones too: leaving those out would hide the rise in reward."""
-        attempts = [each for group in self.groups for each in group.trajectories]
-        scored = [each for each in attempts if each.reward is not None]
+        attempts = [(group, each) for group in self.groups for each in group.trajectories]
+        usable = [(group, each) for group, each in attempts if each.reward is not None or _is_imitated(group)]
         values: dict[str, list[float]] = defaultdict(list)
-        for attempt in scored:
-            logprobs = [logprob for turn in attempt.turns for logprob in turn.logprobs]
-            values["length"].append(len(logprobs))
-            values["entropy"] += [-logprob for logprob in logprobs]
-        for attempt in [each for each in scored if not each.stand_in] or scored:
-            values["reward"].append(attempt.reward or 0.0)
-            for prefix, named in (("reward", attempt.parts), ("metric", attempt.metrics)):
-                for name, value in named.items():
-                    values[f"{prefix}/{name}"].append(value)
-        values["staleness"] = [step - group.step for group in self.trainable]
+        values["staleness"] = [step - group.step for group in self.trainable if not group.demonstration]
         values["tied_share"] = [outcome == "tied" for outcome in self.outcomes.values()]
-        return {name: fmean(each) for name, each in values.items() if each} | {
+        for _, attempt in usable:
+            values["length"].append(sum(len(turn.sampled_ids) for turn in attempt.turns))
+            values["turns"].append(len(attempt.turns))
+            values["entropy"] += [-logprob for turn in attempt.turns for logprob in turn.logprobs]
+        scored = [(group.task.environment, each) for group, each in usable if each.reward is not None]
+        for environment, attempt in [pair for pair in scored if not pair[1].stand_in] or scored:
+            values["reward"].append(attempt.reward or 0.0)
+            if environment:
+                values[f"environment/{environment}"].append(attempt.reward or 0.0)
+            for kind, named in (("reward", attempt.parts), ("metric", attempt.metrics)):
+                for name, value in named.items():
+                    values["/".join(filter(None, (kind, environment, name)))].append(value)
+        return {name: fmean(each) for name, each in islice(values.items(), MOST_METRICS) if each} | {
             "samples": len(attempts),
-            "trained_samples": sum(len(rewards_of(group)) for group in self.trainable),
-            "unscored": len(attempts) - len(scored),
+            "trained_samples": sum(self.outcomes[group.ticket.index] == "trained" for group, _ in usable),
+            "unscored": len(attempts) - len(usable),
         }
 
 
+def _is_imitated(group: Group) -> bool:
+    return group.demonstration and bool(group.trajectories) and not group.cause
+
+
 def outcome_of(group: Group, job: Job, max_staleness: int) -> Outcome:
+    if group.demonstration:
+        return "trained" if _is_imitated(group) else "failed"
     rewards = rewards_of(group)
     if group.error or len(rewards) < 2:
         return "failed"
@@ -61,6 +77,10 @@ def outcome_of(group: Group, job: Job, max_staleness: int) -> Outcome:
 
 def select(waiting: list[Group], job: Job, max_staleness: int) -> Selection | None:
     """The oldest groups, up to a full batch of trainable ones or the limit. None until there are enough."""
+    if leftovers := [group for group in waiting if _is_left_over(group, job)]:
+        return Selection(leftovers, {group.ticket.index: "stale" for group in leftovers}, leftovers=True)
+    if job.source == "sdk":
+        return _select_posted(waiting, job, max_staleness)
     selection = Selection([], {})
     trainable = 0
     for group in sorted(waiting, key=lambda group: (group.step, group.ticket.index)):
@@ -70,3 +90,19 @@ def select(waiting: list[Group], job: Job, max_staleness: int) -> Selection | No
         if trainable == job.groups_per_step or len(selection.groups) == job.batch_limit(max_staleness):
             return selection
     return None
+
+
+def _is_left_over(group: Group, job: Job) -> bool:
+    before_warmup = group.policy is not None and group.step < job.warmup_steps
+    return group.demonstration != job.imitating or (before_warmup and not group.demonstration)
+
+
+def _select_posted(waiting: list[Group], job: Job, max_staleness: int) -> Selection | None:
+    """The oldest batch, whole."""
+    batches = ([each for each in batch.indexes if each in job.ledger.pending] for batch in job.posted)
+    indexes = next(filter(None, batches), None)
+    arrived = {group.ticket.index: group for group in waiting}
+    if not indexes or not all(index in arrived for index in indexes):
+        return None
+    outcomes = {index: outcome_of(arrived[index], job, max_staleness) for index in indexes}
+    return Selection([arrived[index] for index in indexes], outcomes)

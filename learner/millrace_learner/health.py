@@ -39,7 +39,7 @@ class Health:
     def early_stop(self, step: int) -> EarlyStop | None:
         if len(self._recent) == RECENT_GROUPS and (cause := nearly_all_failed(self._recent)):
             return EarlyStop(cause, failed=True)
-        if self._barren < self._barren_limit:
+        if self._barren < (self._barren_limit if step else FEWEST_BARREN_GROUPS):
             return None
         if step and (collapse := self._collapse()):
             return EarlyStop(collapse, failed=True)
@@ -52,15 +52,16 @@ class Health:
         level = f", at a mean reward of {fmean(rewards):.3g}" if rewards else ""
         return EarlyStop(
             f"In each of the last {self._barren} groups the attempts tied{level}, so there is nothing to "
-            "learn from. If that reward is low, give partial credit, raise max_tokens, or use easier tasks "
-            "or a stronger base model. If it is high, add harder tasks.",
+            "learn from. If that reward is low, give the model something to warm up on (demonstrations or "
+            "reference under [data], or a [teacher]), give partial credit, raise max_tokens, or use easier "
+            "tasks or a stronger base model. If it is high, add harder tasks.",
             failed=False,
         )
 
     def _collapse(self) -> str | None:
         """One answer to every task, though it does not suit them all equally."""
         attempts = [each for group in self._recent for each in group.trajectories if each.reward is not None]
-        if len(self._recent) < RECENT_GROUPS or not attempts:
+        if len(self._recent) < RECENT_GROUPS or not attempts or self._recent[-1].demonstration:
             return None
         answer, count = Counter(each.completion.strip() for each in attempts).most_common(1)[0]
         best = max(each.reward or 0 for each in attempts)

@@ -13,8 +13,9 @@ import structlog
 
 from millrace_learner.advantages import examples_of
 from millrace_learner.batching import Selection, select
-from millrace_learner.checkpoints import Checkpoints, Snapshot, versions_to_keep
+from millrace_learner.checkpoints import Checkpoints, Start, versions_to_keep
 from millrace_learner.health import Health
+from millrace_learner.warmup import Turning, after_probe, after_warmup_step
 from millrace_schemas.codec import to_msgpack
 from millrace_schemas.errors import MillraceError, Unavailable, describe
 from millrace_schemas.job import EarlyStop, Job
@@ -34,6 +35,7 @@ T = TypeVar("T")
 log = structlog.get_logger()
 GROUPS_HELD = 8192
 MOST_STARTS = 5
+IDLE_SECONDS = 120  # then a job whose user posts no groups makes way for others
 
 
 class Fenced(Exception):
@@ -45,7 +47,8 @@ class ComputeFailed(MillraceError):
 
 
 def needs_a_learner(job: Job) -> bool:
-    return job.active and not job.early_stop and job.step < job.spec["train"]["steps"]
+    idle = job.source == "sdk" and bool(job.plan) and not job.ledger.pending
+    return job.active and not job.training_is_over and not idle
 
 
 class JobRun:
@@ -93,19 +96,21 @@ class JobRun:
         start = await self._checkpoints.read(self._job)
         trainer = await self._computed(f"cannot load {self._spec.base_model}", lambda: self._load(start))
 
+        plan = trainer.plan + (trainer.warmup_plan if self._job.phase in ("probe", "warmup") else [])
+
         def record_plan(job: Job) -> None:
             self._check_fence(job)
-            job.plan, job.groups_per_step = trainer.plan, trainer.groups_per_step
+            job.plan, job.groups_per_step = plan, trainer.groups_per_step
 
         await self._change(record_plan)
-        await self._emit(Event(kind="plan", message="learner ready", data={"plan": trainer.plan}))
+        await self._emit(Event(kind="plan", message="learner ready", data={"plan": plan}))
         return trainer
 
     def _forgive_start(self, job: Job) -> None:
         self._check_fence(job)
         job.learner_starts = 0
 
-    def _load(self, start: Snapshot | None) -> "Trainer":
+    def _load(self, start: Start) -> "Trainer":
         from millrace_learner.trainer import Trainer  # torch is imported only once there is work
 
         cores_folder = self._stage.settings.home_path / "cores"
@@ -119,6 +124,10 @@ class JobRun:
 
     async def _hold(self, group: Group) -> None:
         """Keeps the message unacked until a commit has settled its group."""
+        if group.demonstration and (teacher := self._spec.teacher) and teacher.min_reward is not None:
+            for attempt in group.trajectories:
+                if attempt.reward is not None and attempt.reward < teacher.min_reward:
+                    attempt.error = "the teacher's attempt scored below min_reward"
         _, settled = self._waiting.setdefault(group.ticket.index, (group, asyncio.Event()))
         self._arrived.set()
         await settled.wait()
@@ -127,21 +136,34 @@ class JobRun:
         await self._hold(msgspec.structs.replace(group, error=cause))
 
     async def _train(self, trainer: "Trainer") -> None:
-        health = Health(trainer.groups_per_step)
-        while needs_a_learner(self._job):
+        health, busy_at = Health(trainer.groups_per_step), time.monotonic()
+        while self._job.active and not self._job.training_is_over:
             self._arrived.clear()
             selection = select(await self._pending_groups(), self._job, self._spec.train.max_staleness)
             if selection is None or not self._job.active:
+                if not needs_a_learner(self._job) and time.monotonic() - busy_at > IDLE_SECONDS:
+                    return
                 await happened(self._arrived, 1)
-                continue
-            await self._apply(trainer, selection)
-            health.observe(selection)
-            for warning in health.new_warnings(self._job.step):
-                await self._emit(Event(kind="warning", message=warning))
-            if stop := health.early_stop(self._job.step):
-                stop.groups = f"{JobFiles(self._job.id).last_groups}/{self._token}"
-                await self._stage.blobs.put(stop.groups, to_msgpack(Batch(groups=selection.groups)))
-                await self._stop_early(stop)
+            elif selection.leftovers:
+                await self._commit(selection)
+            else:
+                phase = self._job.phase
+                await self._apply(trainer, selection)
+                if self._job.phase == phase:
+                    await self._watch(health, selection)
+                else:
+                    health = Health(trainer.groups_per_step)
+                busy_at = time.monotonic()
+
+    async def _watch(self, health: Health, selection: Selection) -> None:
+        health.observe(selection)
+        steps = self._job.step - self._job.warmup_steps
+        for warning in health.new_warnings(steps):
+            await self._emit(Event(kind="warning", message=warning))
+        if self._job.source != "sdk" and (stop := health.early_stop(steps)):  # else the user's loop decides
+            stop.groups = f"{JobFiles(self._job.id).last_groups}/{self._token}"
+            await self._stage.blobs.put(stop.groups, to_msgpack(Batch(groups=selection.groups)))
+            await self._stop_early(stop)
 
     async def _pending_groups(self) -> list[Group]:
         # Listed before the record is read: a group is issued before it can arrive.
@@ -153,14 +175,16 @@ class JobRun:
         return [self._waiting[index][0] for index in arrived if index in self._waiting]
 
     async def _apply(self, trainer: "Trainer", selection: Selection) -> None:
-        started = time.monotonic()
-        metrics = None
-        if examples := examples_of(selection.trainable, self._spec.train.advantage):
-            metrics = await self._computed("the update failed", lambda: trainer.update(examples))
+        started, phase = time.monotonic(), self._job.phase
+        turning = after_probe(selection, self._job) if phase == "probe" else None
+        if turning and turning.phase == "warmup":
+            selection.drop_trainable()
+        metrics = await self._update(trainer, selection)
         if metrics is None:
-            selection.fail_trainable("the gradient was not finite, so the step was skipped")
-            await self._commit(selection)
+            await self._commit(selection, turning=turning)
             return
+        if phase == "warmup":
+            turning = after_warmup_step(self._job, self._spec.train)
         step = self._job.step + 1
         metrics |= selection.metrics(self._job.step) | {"update_seconds": time.monotonic() - started}
         manifest = Manifest(
@@ -172,14 +196,33 @@ class JobRun:
         )
         snapshot = await self._computed("the weights cannot be saved", trainer.snapshot)
         policy = await self._checkpoints.write(self._job, snapshot, Batch(groups=selection.groups), manifest)
-        await self._commit(selection, (manifest, policy))
+        await self._commit(selection, (manifest, policy), turning)
         await self._stage.bus.publish(
             WEIGHTS, NewVersion(job=self._job.id, step=step, policy=policy), self._job.id
         )
-        await self._emit(Event(kind="step", message=f"step {step}", data={"step": step, **metrics}))
+        place = {"step": step, "steps": self._job.last_step, "phase": "rl" if phase == "probe" else phase}
+        await self._emit(Event(kind="step", message=f"step {step}", data=place | metrics))
         await self._checkpoints.prune(self._job)
 
-    async def _commit(self, selection: Selection, version: tuple[Manifest, Policy] | None = None) -> None:
+    async def _update(self, trainer: "Trainer", selection: Selection) -> dict[str, float] | None:
+        job = self._job
+        examples = examples_of(selection.trainable, self._spec.train.advantage)
+        if not examples:
+            selection.fail_trainable("its attempts hold no sampled tokens")
+            return None
+        if not job.imitating and job.step == job.warmup_steps > 0:
+            await self._computed("the update failed", trainer.reset_optimizer)
+        metrics = await self._computed("the update failed", lambda: trainer.update(examples, job.phase))
+        if metrics is None:
+            selection.fail_trainable("the gradient was not finite, so the step was skipped")
+        return metrics
+
+    async def _commit(
+        self,
+        selection: Selection,
+        version: tuple[Manifest, Policy] | None = None,
+        turning: Turning | None = None,
+    ) -> None:
         """One compare-and-set settles the groups and makes the checkpoint current."""
 
         def commit(job: Job) -> None:
@@ -193,13 +236,21 @@ class JobRun:
                 job.ledger.settle(group.ticket.index, selection.outcomes[group.ticket.index])
                 job.judge_usage.add(group.judge_usage)
             job.last_batch, job.learner_starts = len(selection.groups), 0
+            job.warmup_steps += bool(version) and job.phase == "warmup"
+            job.phase = turning.phase if turning else job.phase
             if version:
                 manifest, job.versions[job.step + 1] = version
-                job.step, job.checkpoint = manifest.step, manifest.checkpoint
+                job.step, job.checkpoint, job.last_metrics = (
+                    manifest.step,
+                    manifest.checkpoint,
+                    manifest.metrics,
+                )
                 keep = versions_to_keep(job, self._spec.train)
                 job.versions = {step: policy for step, policy in job.versions.items() if step in keep}
 
         await self._change(commit)
+        if turning and turning.reason:
+            await self._emit(Event(kind="phase", message=turning.reason, data={"phase": turning.phase}))
 
     async def _stop_early(self, stop: EarlyStop) -> None:
         def record(job: Job) -> None:

@@ -4,7 +4,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from millrace_schemas.job import Status
+from millrace_schemas.job import Phase, Source, Status
 from millrace_schemas.job_spec import JobSpec
 
 T = TypeVar("T")
@@ -19,8 +19,12 @@ class JobRequest(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     spec: JobSpec = Field(description="The job file. Its `data` only records where the tasks came from.")
-    train_tasks: str = Field(description="An id from POST /v1/task_sets.")
-    eval_tasks: str
+    source: Source = Field(
+        "workers", description="Who makes the groups: the server, your runners, or your own loop (`sdk`)."
+    )
+    train_tasks: str = Field("", description="An id from POST /v1/task_sets; none for `sdk`.")
+    eval_tasks: str = ""
+    demonstrations: str | None = Field(None, description="A task set of whole conversations to imitate.")
 
 
 class EvaluationView(BaseModel):
@@ -30,6 +34,8 @@ class EvaluationView(BaseModel):
     stderr: float
     unscored: int
     parts: dict[str, float]
+    metrics: dict[str, float]
+    environments: dict[str, float]
     version: str
 
 
@@ -51,7 +57,11 @@ class JobView(BaseModel):
     base_model: str
     status: Status
     step: int
-    steps: int
+    steps: int = Field(description="The job file's, and those of the warm-up so far.")
+    phase: Phase
+    warmup_steps: int
+    source: Source
+    metrics: dict[str, float] = Field(description="Of the last step.")
     waiting_for: str | None
     error: str | None
     stopped_early: str | None

@@ -4,7 +4,11 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
+from millrace_schemas.errors import BadInput
 from millrace_schemas.messages import Message
+from millrace_schemas.replies import Prompt
+
+WHOLE_CONTEXT = 2**31
 
 
 class TextPart(BaseModel):
@@ -49,6 +53,21 @@ class ResponseFormat(BaseModel):
     json_schema: JsonSchema | None = None
 
 
+class Function(BaseModel):
+    name: str = Field(min_length=1)
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class ChatTool(BaseModel):
+    type: Literal["function"]
+    function: Function
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
 class ChatRequest(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
@@ -64,18 +83,64 @@ class ChatRequest(BaseModel):
     logprobs: bool | None = None
     top_logprobs: int | None = Field(None, ge=0, le=20)
     response_format: ResponseFormat | None = None
+    tools: list[ChatTool] | None = None
+    tool_choice: Literal["none", "auto", "required"] | ChatTool | None = None
+    parallel_tool_calls: bool | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
     user: str | None = None
     metadata: dict[str, str] | None = None
 
     # Clients send these at their defaults without being asked to.
-    stream: bool | None = None
     store: bool | None = None
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
 
-    @field_validator("stream", "store", "frequency_penalty", "presence_penalty")
+    @field_validator("store", "frequency_penalty", "presence_penalty")
     @classmethod
     def _only_the_default(cls, value: Any) -> Any:
         if value:
             raise ValueError("this parameter is not supported; leave it out")
         return value
+
+    def prompt(self) -> Prompt:
+        if self.top_logprobs and not self.logprobs:
+            raise BadInput("top_logprobs needs logprobs to be true")
+        try:
+            self.model_dump_json()
+        except ValueError as error:
+            raise BadInput("the request holds text that is not valid Unicode") from error
+        tools = [] if self.tool_choice == "none" else self.tools or []
+        return Prompt(
+            messages=[message.plain() for message in self.messages],
+            tools=[tool.model_dump(exclude_none=True) for tool in tools],
+            must_call=self._must_call([tool.function.name for tool in tools]),
+            one_call=self.parallel_tool_calls is False,
+            schema=self._schema(),
+            max_tokens=self.max_completion_tokens or self.max_tokens or WHOLE_CONTEXT,
+            n=self.n or 1,
+            temperature=1.0 if self.temperature is None else self.temperature,
+            top_p=self.top_p or 1.0,
+            seed=self.seed,
+            stop=[self.stop] if isinstance(self.stop, str) else self.stop or [],
+            top_logprobs=(self.top_logprobs or 0) if self.logprobs else None,
+        )
+
+    def _must_call(self, offered: list[str]) -> list[str]:
+        if isinstance(self.tool_choice, ChatTool):
+            if self.tool_choice.function.name not in offered:
+                raise BadInput(f'tool_choice names "{self.tool_choice.function.name}", which is not in tools')
+            return [self.tool_choice.function.name]
+        if self.tool_choice == "required" and not offered:
+            raise BadInput('tool_choice "required" needs tools')
+        return offered if self.tool_choice == "required" else []
+
+    def _schema(self) -> dict[str, Any] | None:
+        form = self.response_format
+        if form is None or form.type == "text":
+            return None
+        if form.type == "json_object":
+            return {"type": "object"}
+        if form.json_schema is None:
+            raise BadInput("response_format of type json_schema needs json_schema")
+        return form.json_schema.definition

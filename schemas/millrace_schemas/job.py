@@ -8,7 +8,7 @@ from msgspec import Struct, field
 from millrace_schemas.codec import Stored
 from millrace_schemas.errors import Conflict
 from millrace_schemas.ledger import Ledger
-from millrace_schemas.messages import JudgeUsage, Policy
+from millrace_schemas.messages import Assignment, JudgeUsage, Policy
 
 Status = Literal["queued", "running", "paused", "succeeded", "failed", "cancelled"]
 
@@ -109,6 +109,7 @@ class Job(Stored, kw_only=True):
     checkpoint: str | None = None
     versions: dict[int, Policy]  # by step: those still kept
     last_batch: int = 0  # groups that the last update settled, ties included
+    last_metrics: dict[str, float] = {}
     early_stop: EarlyStop | None = None
 
     # Written by both.
@@ -126,6 +127,15 @@ class Job(Stored, kw_only=True):
     @property
     def last_step(self) -> int:
         return self.warmup_steps + int(self.spec["train"]["steps"])
+
+    @property
+    def training_is_over(self) -> bool:
+        drained = self.closed and not self.ledger.pending
+        return self.step >= self.last_step or self.early_stop is not None or drained
+
+    @property
+    def task_sets(self) -> set[str]:
+        return {each for each in (self.train_tasks, self.eval_tasks, self.demonstrations) if each}
 
     @property
     def imitating(self) -> bool:
@@ -146,9 +156,18 @@ class Job(Stored, kw_only=True):
         last = self.evals[-1].step if self.evals else -1
         return sorted(step for step in {0, *periodic} if step > last)
 
+    def step_for(self, assignment: Assignment) -> int | None:
+        """The version to work from, chosen as late as can be, so that time in a queue adds no staleness.
+
+        None for a repeat from an evaluation that is over, or for work that the phase no longer calls for.
+        """
+        if (step := assignment.ticket.eval_step) is not None:
+            return step if step in self.versions else None
+        return self.step if assignment.demonstration == self.imitating else None
+
     def batch_limit(self, max_staleness: int) -> int:
         """The most groups that one update settles: spares stand in for ties, but no step waits for ever."""
-        return (self.groups_per_step or 0) * min(2, max_staleness + 1)
+        return (self.groups_per_step or 0) * (min(2, max_staleness + 1) if self.phase == "rl" else 1)
 
     def version_name(self, step: int) -> str:
         return f"{self.name}@{self.first_version + step}"

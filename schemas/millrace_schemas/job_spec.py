@@ -1,6 +1,6 @@
 """The job file. Each description is also the key's line in the reference."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -14,6 +14,8 @@ from millrace_schemas.reward_spec import (
     TextSimilarity,
 )
 from millrace_schemas.section import Auto, ModelSection, PlainName, Section
+
+MOST_AUTOMATIC_WARMUP = 100
 
 
 class DataSpec(Section):
@@ -70,6 +72,10 @@ class TrainSpec(Section):
         if top_p != 1:
             raise ValueError("top_p below 1 biases the gradient; remove it, or lower temperature instead")
         return top_p
+
+    @property
+    def most_warmup_steps(self) -> int:
+        return MOST_AUTOMATIC_WARMUP if self.warmup == "auto" else self.warmup
 
 
 class EnvironmentSpec(AgentSpec):
@@ -130,7 +136,8 @@ class JobSpec(Section):
         if agent.code or any(reward.weight for reward in rewards):
             return rewards
         if rewards:
-            raise ValueError("rewards: every weight is 0, so nothing would be learned")
+            whose = f' of "{agent.name}"' if isinstance(agent, EnvironmentSpec) else ""
+            raise ValueError(f"rewards{whose}: every weight is 0, so nothing would be learned")
         if self.train.objective == "supervised" and not self.teacher:
             return [TextSimilarity(type="text_similarity")]
         return [RulerReward(type="ruler")]
@@ -140,8 +147,13 @@ class JobSpec(Section):
         """The job's environments. Without `[[environments]]` there is one, whose name is empty."""
         if self.data is None:
             return self.environments
-        tables = {"data": self.data, "rewards": self.rewards, "mcp_servers": self.mcp_servers}
-        return [EnvironmentSpec.model_construct(name="", **dict(self.environment), **tables)]
+        tables: dict[str, Any] = {
+            "name": "",
+            "data": self.data,
+            "rewards": self.rewards,
+            "mcp_servers": self.mcp_servers,
+        }
+        return [EnvironmentSpec.model_construct(**dict(self.environment) | tables)]
 
     def environment_named(self, name: str) -> EnvironmentSpec:
         return next(each for each in self.mix if each.name == name)
@@ -163,6 +175,18 @@ class JobSpec(Section):
         if called := next((each for each in self.helpers if each.base_url), None):
             return f"call a {'teacher' if called is self.teacher else 'judge'} at base_url"
         return None
+
+    def outline(self) -> dict[str, Any]:
+        """All that a server needs where others make the groups: no path, prompt, tool, reward or endpoint."""
+        outline = self.model_dump(include={"name", "base_model", "train"})
+        unnamed = {"data": {"train": "uploaded"}}
+        if self.teacher:
+            outline["teacher"] = {"model": "the runner's", "min_reward": self.teacher.min_reward}
+        if not self.environments:
+            return outline | unnamed
+        return outline | {
+            "environments": [{"name": each.name, "weight": each.weight} | unnamed for each in self.mix]
+        }
 
 
 def _check_tools(agent: AgentSpec, servers: dict[str, McpServer]) -> None:

@@ -109,6 +109,11 @@ class Group(Stored, kw_only=True):
     demonstration: bool = False  # its attempts are imitated, whatever their rewards
     relative: bool = False  # the rewards are wins and losses within the group, so already advantages
 
+    @classmethod
+    def failed(cls, assignment: Assignment, cause: str) -> "Group":
+        ticket, task = assignment.ticket, assignment.task
+        return cls(ticket=ticket, task=task, demonstration=assignment.demonstration, error=cause)
+
     @property
     def cause(self) -> str | None:
         """Why the group, or its first unscored attempt, has no reward."""

@@ -1,9 +1,10 @@
 """One call to a model, in messages, and its answer in both messages and tokens."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Protocol
 
 from msgspec import Meta, Struct
 
+from millrace_schemas.errors import BadInput
 from millrace_schemas.messages import Message, Tool, Turn
 
 
@@ -11,12 +12,15 @@ class Prompt(Struct, kw_only=True, omit_defaults=True):
     messages: Annotated[list[Message], Meta(min_length=1)]
     tools: list[Tool] = []
     must_call: list[str] = []  # the reply is held to one call of one of these tools
+    one_call: bool = False  # calls after the first are dropped
     schema: dict[str, Any] | None = None  # the reply is held to this JSON Schema
     max_tokens: Annotated[int, Meta(ge=1)] = 256
     temperature: Annotated[float, Meta(ge=0, le=2)] = 1.0
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
     n: Annotated[int, Meta(ge=1, le=128)] = 1
     seed: int | None = None
     stop: list[str] = []
+    top_logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None  # asks for the reply's `logprobs`
     given: Message | None = None  # nothing is sampled: the answer is this reply, with its tokens
     affinity: str = ""  # calls that share a prefix share this, so that they meet one replica's cache
 
@@ -26,5 +30,17 @@ class Reply(Struct, kw_only=True):
     finish: Literal["stop", "length", "truncated"] = "stop"
     turn: Turn | None = None  # none from a model that is not ours, or with an `error`
     error: str | None = None  # why this reply cannot be trained on
+    logprobs: list[dict[str, Any]] | None = None  # for each token, in OpenAI's shape
     prompt_tokens: int = 0
     completion_tokens: int = 0
+
+
+class ContextFull(BadInput):
+    """The prompt leaves the model no room to reply."""
+
+
+class Sampler(Protocol):
+    """A model, wherever it runs."""
+
+    async def reply(self, prompt: Prompt) -> list[Reply]:
+        """`prompt.n` replies. BadInput is the prompt's fault; any other error is worth another try."""

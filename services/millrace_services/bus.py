@@ -55,10 +55,11 @@ class Lane(Generic[S]):
 
 
 TASKS = Lane("tasks", Assignment)
+RUNNER_TASKS = Lane("runner", Assignment)
 GROUPS = Lane("groups", Group)
 SCORED = Lane("scored", Group)
 EVALUATED = Lane("evaluated", Group)
-QUEUES: tuple[Lane[Any], ...] = (TASKS, GROUPS, SCORED, EVALUATED)
+QUEUES: tuple[Lane[Any], ...] = (TASKS, RUNNER_TASKS, GROUPS, SCORED, EVALUATED)
 WEIGHTS = Lane("weights", NewVersion, history=1)
 EVENTS = Lane("events", Event, history=100_000)
 DEAD_LETTERS = Lane("dead", DeadLetter, history=1000)

@@ -12,7 +12,9 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
+from millrace_schemas.chat_answers import error_body
 from millrace_schemas.errors import BadInput, Conflict, MillraceError, NotFound, Unavailable
+from millrace_schemas.replies import ContextFull
 from millrace_services.stage import Stage
 from millrace_services.waiting import first_of
 
@@ -23,10 +25,7 @@ CODE_OF = {401: "invalid_api_key", 404: "not_found", 409: "conflict", 503: "unav
 
 
 def error_response(status: int, message: str, param: str | None = None) -> JSONResponse:
-    kind = "invalid_request_error" if status < 500 else "server_error"
-    message = message.encode(errors="replace").decode()
-    error = {"message": message, "type": kind, "param": param, "code": CODE_OF.get(status)}
-    return JSONResponse({"error": error}, status)
+    return JSONResponse(error_body(status, message, CODE_OF.get(status), param), status)
 
 
 def answer_errors_as_openai(app: FastAPI) -> None:
@@ -35,6 +34,10 @@ def answer_errors_as_openai(app: FastAPI) -> None:
         return error_response(
             next((code for kind, code in STATUS_OF if isinstance(error, kind)), 500), str(error)
         )
+
+    @app.exception_handler(ContextFull)
+    async def too_long(_: Request, error: ContextFull) -> JSONResponse:
+        return JSONResponse(error_body(400, str(error), "context_length_exceeded"), 400)
 
     @app.exception_handler(HTTPException)
     async def http(_: Request, error: HTTPException) -> JSONResponse:

@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 from collections.abc import Coroutine, Iterable
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 async def happened(event: asyncio.Event, seconds: float) -> bool:
@@ -20,6 +22,15 @@ async def cancel_all(tasks: Iterable[asyncio.Task[Any]]) -> None:
         for task in running:
             task.cancel()
         await asyncio.wait(running, timeout=2)
+
+
+async def all_of(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Like `gather`, except that the first to raise cancels the rest."""
+    tasks = [asyncio.create_task(each) for each in work]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        await cancel_all(tasks)
 
 
 async def first_of(*work: Coroutine[Any, Any, object]) -> None:

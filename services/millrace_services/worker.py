@@ -54,7 +54,7 @@ class Worker(Generic[S]):
     async def _pull(self, working: set[asyncio.Task[None]]) -> None:
         while True:
             try:
-                subscription = await self._subscribe()
+                subscription = await subscribe(self.bus, self.lane, self.job)
                 try:
                     await self._pull_from(subscription, working)
                 finally:
@@ -76,18 +76,6 @@ class Worker(Generic[S]):
                     task = asyncio.create_task(self._work(delivery))
                     working.add(task)
                     task.add_done_callback(working.discard)
-
-    async def _subscribe(self) -> JetStreamContext.PullSubscription:
-        durable = self.job or self.lane.name
-        config = api.ConsumerConfig(
-            durable_name=durable,
-            filter_subject=self.lane.subject(self.job, ">") if self.job else None,
-            ack_policy=api.AckPolicy.EXPLICIT,
-            ack_wait=self.bus.ack_seconds,
-            max_ack_pending=-1,
-        )
-        await patiently(lambda: self.bus.js.add_consumer(self.lane.stream, config))
-        return await self.bus.js.pull_subscribe_bind(durable, self.lane.stream)
 
     async def _work(self, delivery: Msg) -> None:
         try:
@@ -138,6 +126,19 @@ class Worker(Generic[S]):
             if message is not None:
                 await self.give_up(message, cause)
         await self.bus.finish(delivery)
+
+
+async def subscribe(bus: Bus, lane: Lane[S], job: str | None) -> JetStreamContext.PullSubscription:
+    durable = job or lane.name
+    config = api.ConsumerConfig(
+        durable_name=durable,
+        filter_subject=lane.subject(job, ">") if job else None,
+        ack_policy=api.AckPolicy.EXPLICIT,
+        ack_wait=bus.ack_seconds,
+        max_ack_pending=-1,
+    )
+    await patiently(lambda: bus.js.add_consumer(lane.stream, config))
+    return await bus.js.pull_subscribe_bind(durable, lane.stream)
 
 
 async def forget_job(bus: Bus, lane: Lane[S], job: str) -> None:

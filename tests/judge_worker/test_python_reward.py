@@ -3,9 +3,10 @@ import asyncio
 import psutil
 import pytest
 
-from millrace_judge.python import pool
-from millrace_judge.python_reward import check_python_reward
+from millrace_judge.python_reward import reward_program
 from millrace_schemas.errors import BadInput
+from millrace_services.user_code import pool
+from millrace_services.user_code.process import check_program
 from tests.judge_worker.groups import rewards_of, scored
 
 
@@ -147,11 +148,11 @@ async def test_parts_are_weighted_and_only_one_that_counts_can_unscore(panel, py
 )
 async def test_the_check_names_file_line_and_cause(python_reward, source, cause):
     with pytest.raises(BadInput, match=cause):
-        await check_python_reward(python_reward(source), {"desk"})
+        await check_program(reward_program(python_reward(source)), {"desk"})
 
 
 @pytest.mark.parametrize(
     "source", ["def score(text, desk, messages, x=1): ...", "import time; time.sleep(99)"]
 )
 async def test_the_check_passes_a_sound_or_a_slow_file(python_reward, source):
-    await check_python_reward(python_reward(source), {"desk"})
+    await check_program(reward_program(python_reward(source)), {"desk"})

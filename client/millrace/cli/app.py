@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from millrace import __version__
-from millrace.cli import chat, jobs, keys, models, operating, training
+from millrace.cli import chat, jobs, keys, models, operating, running, scaffold, training
 from millrace.cli.output import as_json, result, say
 from millrace_schemas.errors import BadInput, MillraceError
 
@@ -21,9 +21,10 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
-    training.init,
+    scaffold.init,
     training.check,
     training.train,
+    running.runner,
     chat.chat,
     operating.up,
     operating.run,

@@ -5,6 +5,8 @@ from typing import Any
 
 from millrace.cli.output import duration, say, table
 
+SHOWN_METRICS = 4
+
 
 def plan_text(plan: list[dict[str, Any]]) -> str:
     return "\n".join(f"  {each['name']} = {each['value']}  ({each['reason']})" for each in plan)
@@ -14,8 +16,9 @@ def eval_text(result: dict[str, Any]) -> str:
     text = f"{result['reward']:.3f} ± {result['stderr']:.3f} on {result['count']} tasks"
     if result["unscored"]:
         text += f", {result['unscored']} more unscored"
-    if len(result["parts"]) > 1:
-        text += " (" + ", ".join(f"{name} {value:.3f}" for name, value in result["parts"].items()) + ")"
+    parts = result["environments"] or (result["parts"] if len(result["parts"]) > 1 else {})
+    if shown := parts | dict(sorted(result["metrics"].items())[:SHOWN_METRICS]):
+        text += " (" + ", ".join(f"{name} {value:.3f}" for name, value in shown.items()) + ")"
     return text
 
 
@@ -63,9 +66,11 @@ def _held_out(job: dict[str, Any]) -> list[str]:
     if not (evals := job["evals"]):
         return []
     shown = {"before": evals[0]}
+    if warm := next((each for each in evals[1:-1] if each["step"] == job["warmup_steps"]), None):
+        shown["warmed"] = warm
     if len(evals) > 1:
         shown["after"] = evals[-1]
-        if job["best_version"] not in (evals[0]["version"], evals[-1]["version"]):
+        if job["best_version"] not in [each["version"] for each in shown.values()]:
             shown["best"] = next(each for each in evals if each["version"] == job["best_version"])
     lines = ["", "Held-out reward"]
     lines += [f"  {name:<6}  {eval_text(each)}  {each['version']}" for name, each in shown.items()]
@@ -94,7 +99,7 @@ def _next_commands(job: dict[str, Any]) -> list[str]:
     if (best := job["best_version"]) == job["evals"][0]["version"]:
         return ["", "No version beat the start on the held-out tasks.", f"  millrace jobs groups {job['id']}"]
     chat = f"  millrace chat {best}"
-    sample = job["samples"]["before"]
+    sample = job["samples"]["after"]
     if sample["system"] and len(sample["system"]) < 300:
         chat += f" --system {shlex.quote(sample['system'])}"
     return ["", "Next", chat, f"  millrace models export {best} {job['name']}-adapter"]

@@ -14,6 +14,7 @@ from millrace_schemas.errors import NotFound
 if TYPE_CHECKING:
     from millrace.gateway_client import GatewayClient
 
+SHOWN_CHARACTERS = 200  # of a tool's result or an observation
 app = typer.Typer(help="List, inspect and steer jobs.")
 Which = Annotated[
     str | None, typer.Argument(metavar="[JOB]", help="An id, or a model's name. Default: the newest.")
@@ -50,10 +51,10 @@ def logs(
 
     with connect() as gateway:
         job = _find(gateway, which)
-        pace = Pace(job["steps"])
+        pace = Pace()
         for event in filter(None, gateway.events(job["id"], follow)):
             print(
-                json.dumps(event) if as_json.get() else printable(event_text(event, pace, job["steps"])),
+                json.dumps(event) if as_json.get() else printable(event_text(event, pace)),
                 flush=True,
             )
 
@@ -104,15 +105,26 @@ def _find(gateway: "GatewayClient", which: str | None) -> dict[str, Any]:
 
 
 def _group_text(group: dict[str, Any]) -> str:
-    lines = [f"{group['task']['origin']}: {group['task']['messages'][-1].get('content')!r}"]
+    asked = group["task"]["messages"][-1].get("content") if group["task"]["messages"] else ""
+    lines = [f"{group['task']['origin']}: {asked!r}"]
     if group["error"]:
         lines.append(f"  failed: {group['error']}")
     for attempt in sorted(
         group["trajectories"], key=lambda each: (each["reward"] is None, -(each["reward"] or 0))
     ):
         reward = "-" if attempt["reward"] is None else f"{attempt['reward']:.3f}"
-        reply = attempt["messages"][-1].get("content") if attempt["messages"] else ""
-        lines.append(
-            f"  {reward:>7}  {reply!r}  {attempt['error'] or '; '.join(attempt['reasons'].values())}".rstrip()
-        )
+        *earlier, last = [_message_text(each) for each in attempt["messages"]] or [""]
+        reasons = attempt["error"] or "; ".join(attempt["reasons"].values())
+        said = f"\n{'':11}".join([*earlier, f"{last}  {reasons}".rstrip()])
+        lines.append(f"  {reward:>7}  {said}")
     return "\n".join(lines)
+
+
+def _message_text(message: dict[str, Any]) -> str:
+    if message["role"] != "assistant":
+        return f"{message['role']}: {(message.get('content') or '')[:SHOWN_CHARACTERS]!r}"
+    calls = [
+        f"{call['function']['name']}({call['function']['arguments']})"
+        for call in message.get("tool_calls") or []
+    ]
+    return " ".join([repr(message["content"])] * (message.get("content") is not None) + calls)

@@ -23,8 +23,7 @@ REMIND_SECONDS = 30
 class Pace:
     """Reward, throughput and time left, over the last few steps."""
 
-    def __init__(self, steps: int) -> None:
-        self._steps = steps
+    def __init__(self) -> None:
         self._recent: deque[dict[str, Any]] = deque(maxlen=RECENT_STEPS)
 
     def restart(self) -> None:
@@ -33,24 +32,33 @@ class Pace:
     def describe(self, event: dict[str, Any]) -> str:
         self._recent.append(event)
         first, *later = self._recent
-        text = f"reward {event['data']['reward']:.3f}"
+        data = event["data"]
+        text = f"reward {data['reward']:.3f}" if data["phase"] == "rl" else f"loss {data['loss']:.3f}"
+        if mixed := [
+            f"{key.partition('/')[2]} {data[key]:.3f}" for key in data if key.startswith("environment/")
+        ]:
+            text += f" ({', '.join(sorted(mixed))})"
+        if data["phase"] == "warmup":
+            return f"warm-up  {text}"
         if later and (seconds := event["time"] - first["time"]) > 0:
             rate = sum(each["data"]["samples"] for each in later) / seconds
-            left = (self._steps - event["data"]["step"]) * seconds / len(later)
+            left = (data["steps"] - data["step"]) * seconds / len(later)
             text += f"  {rate:.1f} samples/s  {duration(left)} left"
         return text
 
 
-def event_text(event: dict[str, Any], pace: Pace, steps: int) -> str:
+def event_text(event: dict[str, Any], pace: Pace) -> str:
     data = event["data"]
     match event["kind"]:
         case "step":
-            return f"step {data['step']}/{steps}  {pace.describe(event)}"
+            return f"step {data['step']}/{data['steps']}  {pace.describe(event)}"
         case "eval":
             return f"held-out at step {data['step']}: {eval_text(data)}"
         case "plan":
             pace.restart()
             return f"Settings\n{plan_text(data['plan'])}"
+        case "phase":
+            pace.restart()
         case "warning":
             return f"warning: {event['message']}"
     return str(event["message"])
@@ -81,7 +89,7 @@ def _show_progress(gateway: GatewayClient, job: dict[str, Any]) -> None:
         SpinnerColumn(), MofNCompleteColumn(), BarColumn(20), detail, console=console, transient=True
     )
     task = bar.add_task("starting", total=job["steps"], completed=job["step"])
-    pace, start_step, last_step, reminded_at = Pace(job["steps"]), job["step"], "", time.monotonic()
+    pace, start_step, last_step, reminded_at = Pace(), job["step"], "", time.monotonic()
     with bar if console.is_terminal else contextlib.nullcontext():
         for event in gateway.events(job["id"]):
             if event is None:
@@ -93,9 +101,11 @@ def _show_progress(gateway: GatewayClient, job: dict[str, Any]) -> None:
                     reminded_at = time.monotonic()
             elif event["kind"] == "step" and console.is_terminal:
                 last_step = pace.describe(event)
-                bar.update(task, completed=event["data"]["step"], description=last_step)
+                bar.update(
+                    task, total=event["data"]["steps"], completed=event["data"]["step"], description=last_step
+                )
             elif event["kind"] != "status" and (
                 event["kind"] != "step" or event["data"]["step"] > start_step
             ):
-                console.print(printable(event_text(event, pace, job["steps"])))
+                console.print(printable(event_text(event, pace)))
                 reminded_at = time.monotonic()

@@ -1,49 +1,40 @@
-"""`init`, `check`, `data show` and `train`: from files to a job."""
+"""`check`, `data show` and `train`: from files to a job."""
 
 import json
 import os
-import shlex
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from millrace.cli.connection import connect, route
+from millrace.cli.job_files import JobFile, load_checked
 from millrace.cli.output import result, say
+from millrace.cli.running import leave_runner_behind, remember_job_file, runner_while_attending
 
 if TYPE_CHECKING:
     from millrace.files.tasks import TaskSets
     from millrace.gateway_client import GatewayClient
-    from millrace_schemas.job_spec import JobSpec
 
-JobFile = Annotated[Path, typer.Argument(metavar="JOB.toml", help="The job file.")]
 Detach = Annotated[bool, typer.Option("--detach", help="Return at once; the job goes on.")]
 data = typer.Typer(help="Look at data files.", no_args_is_help=True)
 
 
-def init(folder: Annotated[Path, typer.Argument(help="Where to write it.")] = Path()) -> None:
-    """Write an example job, with its data and reward, that trains as it stands."""
-    from millrace.example import write_example
-
-    job_file = write_example(folder)
-    result(
-        {"job_file": str(job_file)},
-        f"Wrote {job_file}\n\nNext\n  millrace train {shlex.quote(str(job_file))}",
-    )
-
-
 def check(job_file: JobFile) -> None:
     """Check a job file, its data and its rewards, without training."""
-    spec, tasks = _load(job_file)
+    spec, tasks = load_checked(job_file)
     first = tasks.train[0]
     prompt = "\n".join(f"  {each['role']}: {each.get('content') or ''}"[:600] for each in first.messages)
     summary = {
         "spec": spec.model_dump(),
         "train": len(tasks.train),
         "eval": len(tasks.eval),
+        "demonstrations": len(tasks.demonstrations),
         "notes": tasks.notes,
     }
-    result(summary, f"{job_file} is valid: {_counts(tasks)}.\nThe model will see ({first.origin}):\n{prompt}")
+    result(
+        summary,
+        f"{job_file} is valid: {_counts(tasks)}.\nThe model will see ({first.origin}):\n{prompt or '  what your code sends'}",
+    )
 
 
 @data.command("show")
@@ -57,12 +48,23 @@ def show_data(file: Annotated[str, typer.Argument(help="A path or URL.")]) -> No
 
 def train(job_file: JobFile, detach: Detach = False) -> None:
     """Run a job, with live progress. Ctrl-C pauses it."""
-    spec, tasks = _load(job_file)
+    spec, tasks = load_checked(job_file)
     say(f"Training {spec.name} from {spec.base_model}: {_counts(tasks)}")
+    keeps_code = bool(os.environ.get("MILLRACE_URL") and spec.own_work)
     with connect() as gateway:
-        uploaded = {"train_tasks": gateway.upload(tasks.train), "eval_tasks": gateway.upload(tasks.eval)}
+        request = {
+            "spec": spec.outline() if keeps_code else spec.model_dump(),
+            "source": "runner" if keeps_code else "workers",
+            "train_tasks": gateway.upload(tasks.train),
+            "eval_tasks": gateway.upload(tasks.eval),
+            "demonstrations": gateway.upload(tasks.demonstrations) if tasks.demonstrations else None,
+        }
         del tasks
-        attend(gateway, gateway.post(route("jobs"), {"spec": spec.model_dump(), **uploaded}), detach)
+        job = gateway.post(route("jobs"), request)
+        if keeps_code:
+            remember_job_file(job["id"], job_file)
+            say("Your tools, code and secrets stay on this machine; the server samples and trains.")
+        attend(gateway, job, detach)
 
 
 def attend(gateway: "GatewayClient", job: dict[str, Any], detach: bool) -> None:
@@ -72,29 +74,14 @@ def attend(gateway: "GatewayClient", job: dict[str, Any], detach: bool) -> None:
 
     if detach:
         keep_stack_for(Settings.from_env(), job["id"])
+        leave_runner_behind(job)
         result(job, f"{job['id']} is {job['status']}\n\nNext\n  millrace jobs logs {job['id']} --follow")
     else:
         say(f"Job {job['id']}")
-        watch(gateway, job)
-
-
-def _load(job_file: Path) -> tuple["JobSpec", "TaskSets"]:
-    import asyncio
-
-    from millrace.files.job_file import load_job
-    from millrace.files.tasks import load_tasks
-    from millrace_judge.python_reward import check_python_reward
-    from millrace_schemas.reward_spec import PythonReward
-
-    spec = load_job(job_file)
-    tasks = load_tasks(spec)
-    for reward in spec.rewards:
-        if isinstance(reward, PythonReward) and not os.environ.get("MILLRACE_URL"):
-            asyncio.run(check_python_reward(reward, tasks.field_names))
-    for note in tasks.notes:
-        say(f"note: {note}")
-    return spec, tasks
+        with runner_while_attending(gateway, job):
+            watch(gateway, job)
 
 
 def _counts(tasks: "TaskSets") -> str:
-    return f"{len(tasks.train)} training tasks, {len(tasks.eval)} held out"
+    shown = f", {len(tasks.demonstrations)} demonstrations" * bool(tasks.demonstrations)
+    return f"{len(tasks.train)} training tasks, {len(tasks.eval)} held out{shown}"

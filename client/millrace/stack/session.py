@@ -57,7 +57,7 @@ def keep_stack_for(settings: Settings, job: str) -> None:
     home = Home(settings.home_path)
     if not settings.url and (stack := home.running_stack()) and stack.on_demand:
         with _join(home) as hold:
-            _spawn(home, ["jobs", "logs", job, "--follow"], hold.fileno())
+            spawn(home, ["jobs", "logs", job, "--follow"], hold.fileno())
 
 
 def _join(home: Home) -> IO[bytes]:
@@ -76,7 +76,7 @@ def _find_or_start(home: Home, started: list[subprocess.Popen[bytes]]) -> Runnin
             require_server_extra()
             if home.log.exists() and home.log.stat().st_size > LOG_BYTES:
                 home.log.replace(home.log.with_suffix(".old.log"))
-            started.append(_spawn(home, ["up", "--port", "0", "--on-demand"]))
+            started.append(spawn(home, ["up", "--port", "0", "--on-demand"]))
         elif not home.supervised and started[0].poll() is not None:
             tail = "\n".join(home.log.read_text(errors="replace").splitlines()[-6:])
             raise MillraceError(f"the local stack did not start. The end of {home.log}:\n{tail}")
@@ -86,7 +86,7 @@ def _find_or_start(home: Home, started: list[subprocess.Popen[bytes]]) -> Runnin
     return stack
 
 
-def _spawn(home: Home, arguments: list[str], *inherited: int) -> subprocess.Popen[bytes]:
+def spawn(home: Home, arguments: list[str], *inherited: int) -> subprocess.Popen[bytes]:
     with home.log.open("ab") as log:
         return subprocess.Popen(
             [sys.executable, "-P", "-m", "millrace", *arguments],

@@ -1,4 +1,4 @@
-"""One reward's process, seen from the judge."""
+"""One process of a user's code, seen from its parent."""
 
 import asyncio
 import contextlib
@@ -6,21 +6,28 @@ import itertools
 import os
 import signal
 import sys
-from typing import TypeVar
+from collections.abc import Collection
+from typing import NamedTuple, TypeVar
 
 import msgspec
 import structlog
 
-from millrace_judge.python.wire import LENGTH_BYTES, Call, Loaded, Result, frame
 from millrace_schemas.errors import BadInput, MillraceError, describe
-from millrace_schemas.messages import Task, Trajectory
-from millrace_schemas.reward_spec import PythonReward
+from millrace_services.user_code.returns import too_slow
+from millrace_services.user_code.wire import LENGTH_BYTES, Envelope, Loaded, frame
 
 T = TypeVar("T")
 log = structlog.get_logger()
 
 OUTPUT_CHARACTERS = 2000
-GRACE_SECONDS = 1  # for an async function's own process to cancel it
+GRACE_SECONDS = 1  # for a process that serves several calls to give up on one by itself
+CHECK_SECONDS = 2
+
+
+class Program(NamedTuple):
+    module: str  # ours: it loads `target` and answers requests
+    target: str  # "file.py:name"
+    timeout: float  # of one call
 
 
 class ProcessLost(MillraceError):
@@ -31,32 +38,32 @@ class ProcessLost(MillraceError):
         self.shared = shared  # other calls were running, so this one may be blameless
 
 
-class RewardProcess:
-    def __init__(self, reward: PythonReward, log_output: bool = True) -> None:
-        self._reward = reward
+class UserProcess:
+    def __init__(self, program: Program, log_output: bool = True) -> None:
+        self._program = program
         self._log_output = log_output
         self._ids = itertools.count()
-        self._waiting: dict[int, asyncio.Future[Result | ProcessLost]] = {}
+        self._waiting: dict[int, asyncio.Future[Envelope | ProcessLost]] = {}
         self._output = ""
         self._process: asyncio.subprocess.Process | None = None
         self._readers: list[asyncio.Task[None]] = []
         self._lost: str | None = None
         self.loaded: Loaded | None = None
+        self.retired = False  # something in it is stuck, so it gets no new work
 
     @property
     def alive(self) -> bool:
         return self._lost is None
 
     async def start(self) -> Loaded:
-        """Raises BadInput if the function cannot be imported."""
-        file, _, name = self._reward.function.rpartition(":")
+        """Raises BadInput if the code cannot be imported."""
+        file, _, name = self._program.target.rpartition(":")
         self._process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-B", "-u", "-m", "millrace_judge.python.child"),
-            *(file, name, str(self._reward.timeout)),
+            *(sys.executable, "-P", "-B", "-u", "-m", self._program.module, file, name),
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.PIPE,
-            start_new_session=True,  # Ctrl-C is for the judge, which drains; it must not fail attempts
+            start_new_session=True,  # Ctrl-C is for the stage, which drains; it must not fail attempts
         )
         self._readers.append(asyncio.create_task(self._read_output()))
         try:
@@ -69,29 +76,26 @@ class RewardProcess:
         self.loaded = loaded
         return loaded
 
-    async def call(self, task: Task, attempt: Trajectory) -> Result:
+    async def call(self, request: msgspec.Struct, kind: type[T], watched: bool = False) -> T:
+        """Kills the process if no answer comes in time, unless the caller has `watched` it itself."""
         assert self.loaded and self._process and self._process.stdin
         if self._lost:
             raise ProcessLost(self._lost, shared=True)
-        call = Call(next(self._ids), attempt.completion, task.fields)
-        if self.loaded.wants_messages:
-            call.messages = task.messages + attempt.messages
-        if self.loaded.wants_trajectory:
-            call.trajectory = attempt
-        answer = self._waiting[call.id] = asyncio.get_running_loop().create_future()
-        self._process.stdin.write(frame(call))
+        id, seconds = next(self._ids), self._program.timeout
+        answer = self._waiting[id] = asyncio.get_running_loop().create_future()
+        self._process.stdin.write(frame(Envelope.around(id, request)))
         try:
-            seconds = self._reward.timeout
-            await asyncio.wait([answer], timeout=seconds + GRACE_SECONDS * self.loaded.is_async)
+            grace = GRACE_SECONDS * (self.loaded.capacity > 1)
+            await asyncio.wait([answer], timeout=None if watched else seconds + grace)
             if not answer.done():
-                self.kill(f"did not return in {seconds:g} s; fix it, or raise its `timeout`")
+                self.kill(too_slow(seconds))
         except asyncio.CancelledError:
             self.kill("its call was cancelled")  # or the next call would queue behind this one
             raise
-        result: Result | ProcessLost = answer.result()
+        result: Envelope | ProcessLost = answer.result()
         if isinstance(result, ProcessLost):
             raise result
-        return result
+        return msgspec.msgpack.decode(result.body, type=kind)
 
     def kill(self, cause: str = "its process was stopped") -> None:
         """Ends the process and whatever it started, and fails the calls that it holds."""
@@ -109,7 +113,7 @@ class RewardProcess:
         self.kill()
         if self._process and self._process.stdin:
             self._process.stdin.close()
-            with contextlib.suppress(TimeoutError):  # a daemon that the reward started may hold the pipes
+            with contextlib.suppress(TimeoutError):  # a daemon that the code started may hold the pipes
                 await asyncio.wait_for(asyncio.gather(self._process.wait(), *self._readers), 2)
 
     async def _receive(self, kind: type[T]) -> T:
@@ -120,7 +124,7 @@ class RewardProcess:
     async def _read_results(self) -> None:
         try:
             while True:
-                result = await self._receive(Result)
+                result = await self._receive(Envelope)
                 if answer := self._waiting.pop(result.id, None):
                     answer.set_result(result)
         except asyncio.IncompleteReadError:
@@ -134,7 +138,7 @@ class RewardProcess:
             text = chunk.decode(errors="replace")
             self._output = (self._output + text)[-OUTPUT_CHARACTERS:]
             if self._log_output and text.strip():
-                log.info("reward printed", reward=self._reward.label, text=text.strip()[:OUTPUT_CHARACTERS])
+                log.info("printed", code=self._program.target, text=text.strip()[:OUTPUT_CHARACTERS])
 
     async def _cause_of_death(self) -> str:
         assert self._process
@@ -145,3 +149,20 @@ class RewardProcess:
         status = self._process.returncode
         how = f"was killed ({signal.strsignal(-status)})" if status and status < 0 else f"exited ({status})"
         return f"its process {how}\n{self._output}".strip()
+
+
+async def check_program(program: Program, field_names: Collection[str]) -> None:
+    """Raises BadInput if no call could succeed. A file that is slow to import passes unchecked."""
+    process = UserProcess(program, log_output=False)
+    try:
+        loaded = await asyncio.wait_for(process.start(), CHECK_SECONDS)
+    except TimeoutError:
+        return
+    finally:
+        await process.close()
+    if missing := next((name for name in loaded.required_fields if name not in field_names), None):
+        file, _, name = program.target.rpartition(":")
+        found = ", ".join(sorted(field_names)) or "none"
+        raise BadInput(
+            f'{loaded.place or file}: {name} needs "{missing}", and no row has that column (found: {found})'
+        )

@@ -1,18 +1,17 @@
-"""The processes of one reward: one while calls are quick, more while they wait, none when idle."""
+"""The processes of one program: one while calls are quick, more while they wait, none when idle."""
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
-from millrace_judge.python.process import ProcessLost, RewardProcess
-from millrace_judge.python.wire import Result
 from millrace_schemas.errors import BadInput
-from millrace_schemas.messages import Task, Trajectory
-from millrace_schemas.reward_spec import PythonReward
+from millrace_services.user_code.process import ProcessLost, Program, UserProcess
 from millrace_services.waiting import happened
 
+T = TypeVar("T")
 MOST_PROCESSES = 8
-ASYNC_CALLS = 64  # at once, in one process
 GROW_AFTER_SECONDS = 0.05
 IDLE_SECONDS = 120
 IMPORT_SECONDS = 120
@@ -21,48 +20,53 @@ IMPORT_RETRY_SECONDS = 10
 
 @dataclass(eq=False)
 class _Member:
-    process: RewardProcess
+    process: UserProcess
     calls: int = 0
     reserved: bool = False
     idle_timer: asyncio.TimerHandle | None = None
 
     def has_room(self, alone: bool) -> bool:
         loaded = self.process.loaded
-        if not loaded or self.reserved:
+        if not loaded or self.reserved or self.process.retired:
             return False
-        return self.calls < (ASYNC_CALLS if loaded.is_async and not alone else 1)
+        return self.calls < (1 if alone else loaded.capacity)
 
 
-class RewardPool:
-    def __init__(self, reward: PythonReward) -> None:
-        self._reward = reward
+class ProcessPool:
+    def __init__(self, program: Program) -> None:
+        self._program = program
         self._members: list[_Member] = []
         self._line = asyncio.Lock()  # only the first in line watches for room
         self._freed = asyncio.Event()
         self._import_failure: tuple[str, float] | None = None
 
-    async def call(self, task: Task, attempt: Trajectory) -> Result:
-        """Raises BadInput if the function cannot be imported, ProcessLost if it hangs or crashes."""
+    async def run(self, work: Callable[[UserProcess], Awaitable[T]]) -> T:
+        """Lends `work` a process. If that is lost while shared, `work` starts again in one of its own.
+
+        Raises BadInput if the code cannot be imported, and ProcessLost if it hangs or crashes.
+        """
         try:
-            return await self._call(task, attempt, alone=False)
+            return await self._run(work, alone=False)
         except ProcessLost as lost:
             if not lost.shared:
                 raise
-        return await self._call(task, attempt, alone=True)
+        return await self._run(work, alone=True)
 
     async def close(self) -> None:
         await asyncio.gather(*(member.process.close() for member in self._members))
 
-    async def _call(self, task: Task, attempt: Trajectory, alone: bool) -> Result:
+    async def _run(self, work: Callable[[UserProcess], Awaitable[T]], alone: bool) -> T:
         member = await self._take(alone)
         try:
             if not member.process.loaded:
                 await self._start(member.process)
-            return await member.process.call(task, attempt)
+            return await work(member.process)
         finally:
             member.calls -= 1
             member.reserved = False
-            if not member.calls and member.process.alive:
+            if not member.calls and member.process.retired:
+                member.process.kill()
+            elif not member.calls and member.process.alive:
                 member.idle_timer = asyncio.get_running_loop().call_later(IDLE_SECONDS, member.process.kill)
             self._freed.set()
 
@@ -88,17 +92,17 @@ class RewardPool:
             raise BadInput(self._import_failure[0])
         none_starting = all(member.process.loaded for member in self._members)
         if not self._members or (stalled and none_starting and len(self._members) < MOST_PROCESSES):
-            self._members.append(_Member(RewardProcess(self._reward)))
+            self._members.append(_Member(UserProcess(self._program)))
             return self._members[-1]
         return None
 
-    async def _start(self, process: RewardProcess) -> None:
-        seconds = max(IMPORT_SECONDS, self._reward.timeout)
+    async def _start(self, process: UserProcess) -> None:
+        seconds = max(IMPORT_SECONDS, self._program.timeout)
         try:
             await asyncio.wait_for(process.start(), seconds)
         except (BadInput, TimeoutError) as error:
             # Remembered, so that a broken file costs one process and not one for each attempt.
-            cause = str(error) or f"{self._reward.function} did not import in {seconds:g} s"
+            cause = str(error) or f"{self._program.target} did not import in {seconds:g} s"
             self._import_failure = cause, time.monotonic() + IMPORT_RETRY_SECONDS
             raise BadInput(cause) from error
         finally:

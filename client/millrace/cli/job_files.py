@@ -1,0 +1,49 @@
+"""A job file as commands take it: read, with its data, and its code tried."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from millrace.cli.output import say
+
+if TYPE_CHECKING:
+    from millrace.files.tasks import TaskSets
+    from millrace_schemas.job_spec import EnvironmentSpec, JobSpec
+
+JobFile = Annotated[Path, typer.Argument(metavar="JOB.toml", help="The job file.")]
+
+
+def load_checked(job_file: Path) -> tuple["JobSpec", "TaskSets"]:
+    import asyncio
+
+    from millrace.files.job_file import load_job
+    from millrace.files.tasks import load_tasks
+
+    spec = load_job(job_file)
+    tasks = load_tasks(spec)
+    for environment in spec.mix:
+        asyncio.run(_try_code(environment, tasks.field_names[environment.name]))
+    for note in tasks.notes:
+        say(f"note: {note}")
+    return spec, tasks
+
+
+async def _try_code(environment: "EnvironmentSpec", field_names: set[str]) -> None:
+    from millrace_judge.python_reward import reward_program
+    from millrace_rollout.agent_program import agent_program
+    from millrace_schemas.reward_spec import PythonReward
+    from millrace_services.user_code.process import check_program
+    from millrace_services.waiting import all_of
+
+    rewards = [reward_program(each) for each in environment.rewards if isinstance(each, PythonReward)]
+    await all_of(check_program(each, field_names) for each in (*rewards, agent_program(environment)) if each)
+    if environment.mcp_servers:
+        from millrace_rollout.mcp_tools import Toolbox
+
+        toolbox = Toolbox(environment.mcp_servers)
+        try:
+            tools = await toolbox.tools()
+        finally:
+            await toolbox.close()
+        say(f"Tools: {', '.join(each['function']['name'] for each in tools)}")

@@ -1,0 +1,51 @@
+"""A job's tools, environments, rewards and teacher, at work on the user's own machine."""
+
+import asyncio
+
+from millrace.gateway_client import GatewayClient
+from millrace_judge.panel import Panels
+from millrace_judge.venue import Venue
+from millrace_rollout.endpoint_sampler import EndpointSampler
+from millrace_rollout.groups import GroupMaker
+from millrace_schemas.errors import BadInput
+from millrace_schemas.job_spec import JobSpec
+from millrace_schemas.messages import Assignment, Group, Policy
+from millrace_schemas.replies import Sampler
+
+
+class OwnWork:
+    def __init__(self, spec: JobSpec, gateway: GatewayClient | None) -> None:
+        """`gateway` serves the judges and the teacher that have no `base_url`."""
+        self._gateway = gateway
+        self._maker = GroupMaker(spec, self._served)
+        venue = Venue.on_client(gateway.url, gateway.api_key) if gateway else Venue.on_client(None, None)
+        self._panels = Panels(spec, venue)
+        self._samplers: dict[str, EndpointSampler] = {}
+
+    async def scored_group(
+        self, assignment: Assignment, sampler: Sampler, step: int = 0, policy: Policy | None = None
+    ) -> Group:
+        group = await self.rolled_out(assignment, sampler, step, policy)
+        if self._maker.needs_judging(assignment):
+            await self.score(group)
+        return group
+
+    async def rolled_out(
+        self, assignment: Assignment, sampler: Sampler, step: int = 0, policy: Policy | None = None
+    ) -> Group:
+        return await self._maker.make(assignment, step, policy, sampler)
+
+    async def score(self, group: Group) -> None:
+        await self._panels.score(group)
+
+    async def close(self) -> None:
+        await asyncio.gather(
+            self._maker.close(), self._panels.close(), *(each.close() for each in self._samplers.values())
+        )
+
+    def _served(self, model: str) -> Sampler:
+        if self._gateway is None:
+            raise BadInput(f"{model} has no base_url, so it needs a gateway")
+        if model not in self._samplers:
+            self._samplers[model] = EndpointSampler(model, f"{self._gateway.url}/v1", self._gateway.api_key)
+        return self._samplers[model]

@@ -1,0 +1,70 @@
+"""One job on a gateway, for those who make its groups themselves. Every request here is safe to repeat."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import aiohttp
+import msgspec
+
+from millrace.gateway_client import GatewayClient, error_of
+from millrace_schemas.errors import Unavailable, describe
+from millrace_schemas.messages import Policy
+from millrace_schemas.replies import Prompt, Reply
+from millrace_schemas.runner_api import SampleReply, SampleRequest
+from millrace_services.addresses import LOOPBACK
+
+T = TypeVar("T")
+SAMPLE_SECONDS = 3600
+
+
+class RemoteJob:
+    """Build it inside the event loop that uses it."""
+
+    def __init__(self, gateway: GatewayClient, id: str) -> None:
+        self.id, self._gateway = id, gateway
+        self._http = aiohttp.ClientSession(
+            headers={"Authorization": f"Bearer {gateway.api_key}", "Content-Type": "application/json"},
+            connector=aiohttp.TCPConnector(limit=0),
+            trust_env=urlsplit(gateway.url).hostname not in LOOPBACK,
+        )
+
+    async def get(self, path: str, kind: type[T]) -> T:
+        return await self._request("GET", path, None, kind, 60)
+
+    async def post(self, path: str, body: object, kind: type[T], seconds: float = 120) -> T:
+        return await self._request("POST", path, msgspec.json.encode(body), kind, seconds)
+
+    async def view(self) -> dict[str, Any]:
+        return await self.get("", dict)
+
+    async def close(self) -> None:
+        await self._http.close()
+
+    async def _request(self, method: str, path: str, body: bytes | None, kind: type[T], seconds: float) -> T:
+        url, deadline = f"{self._gateway.url}/v1/jobs/{self.id}{path}", None
+        timeout = aiohttp.ClientTimeout(total=seconds, sock_connect=10)
+        while True:
+            try:
+                async with self._http.request(method, url, data=body, timeout=timeout) as response:
+                    content = await response.read()
+                if response.status != 200:
+                    raise error_of(response.status, content, self._gateway.url)
+                return msgspec.json.decode(content, type=kind)
+            except (aiohttp.ClientError, TimeoutError, Unavailable) as error:
+                deadline = deadline or time.monotonic() + self._gateway.patience
+                if time.monotonic() > deadline:
+                    raise Unavailable(f"the gateway at {self._gateway.url}: {describe(error)}") from error
+            await asyncio.sleep(0.5)
+
+
+@dataclass
+class RemoteSampler:
+    job: RemoteJob
+    policy: Policy
+
+    async def reply(self, prompt: Prompt) -> list[Reply]:
+        request = SampleRequest(prompt, self.policy)
+        return (await self.job.post("/samples", request, SampleReply, SAMPLE_SECONDS)).replies

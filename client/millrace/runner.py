@@ -1,0 +1,94 @@
+"""A runner: pulls a job's tasks over HTTP, runs the user's code on them, and posts the scored groups."""
+
+import asyncio
+import contextlib
+import secrets
+import threading
+from collections.abc import Callable, Iterator
+
+from millrace.gateway_client import GatewayClient
+from millrace.own_work import OwnWork
+from millrace.remote import RemoteJob, RemoteSampler
+from millrace_schemas.errors import BadInput, describe
+from millrace_schemas.job_spec import JobSpec
+from millrace_schemas.runner_api import CurrentVersion, PostedGroups, Work, WorkReply, WorkRequest
+from millrace_services.waiting import cancel_all, first_of
+
+PAUSED_SECONDS = 1
+STOP_SECONDS = 10
+
+
+class Runner:
+    """Work that it drops, or holds when it dies, goes out again once its heartbeat has lapsed."""
+
+    def __init__(
+        self, gateway: GatewayClient, job: str, spec: JobSpec, concurrency: int, warn: Callable[[str], object]
+    ) -> None:
+        self._gateway, self._job, self._spec = gateway, job, spec
+        self._concurrency, self._warn = concurrency, warn
+        self._id = secrets.token_hex(6)
+        self._holding: dict[str, asyncio.Task[None]] = {}
+        self.groups_posted = 0
+
+    async def run(self) -> None:
+        """Until the job ends."""
+        remote = RemoteJob(self._gateway, self._job)
+        async with contextlib.AsyncExitStack() as stack:
+            stack.push_async_callback(remote.close)
+            own = OwnWork(self._as_started(await remote.get("/version", CurrentVersion)), self._gateway)
+            stack.push_async_callback(own.close)
+            stack.push_async_callback(cancel_all, self._holding.values())
+            await self._pull(remote, own)
+
+    @contextlib.contextmanager
+    def in_background(self) -> Iterator[None]:
+        loop, stop = asyncio.new_event_loop(), asyncio.Event()
+
+        def run() -> None:
+            try:
+                loop.run_until_complete(first_of(self.run(), stop.wait()))
+            except Exception as error:
+                self._warn(f"this machine's runner has stopped: {describe(error)}")
+
+        thread = threading.Thread(target=run, name="runner", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            loop.call_soon_threadsafe(stop.set)
+            thread.join(STOP_SECONDS)
+
+    def _as_started(self, current: CurrentVersion) -> JobSpec:
+        """The learner keeps the `[train]` that the job began with, so sampling must too."""
+        if current.outline is None:
+            raise BadInput(f"job {self._job} runs on the server's own workers, and takes no runners")
+        started = JobSpec.model_validate(current.outline)
+        if {each.name for each in started.mix} - {each.name for each in self._spec.mix}:
+            raise BadInput(
+                f"job {self._job} has environments that this job file lacks; use the file it began with"
+            )
+        return self._spec.model_copy(update={"train": started.train})
+
+    async def _pull(self, remote: RemoteJob, own: OwnWork) -> None:
+        while True:
+            wanted = max(0, self._concurrency - len(self._holding))
+            request = WorkRequest(runner=self._id, wanted=wanted, holding=list(self._holding))
+            reply = await remote.post("/work", request, WorkReply)
+            if reply.status == "paused":
+                await cancel_all(self._holding.values())
+                await asyncio.sleep(PAUSED_SECONDS)
+            elif reply.status not in ("queued", "running"):
+                return
+            for work in reply.work:
+                self._holding[work.receipt] = asyncio.create_task(self._do(remote, own, work))
+
+    async def _do(self, remote: RemoteJob, own: OwnWork, work: Work) -> None:
+        try:
+            sampler = RemoteSampler(remote, work.policy)
+            group = await own.scored_group(work.assignment, sampler, work.step, work.policy)
+            await remote.post("/groups", PostedGroups(groups=[group], receipt=work.receipt), dict)
+            self.groups_posted += 1
+        except Exception as error:
+            self._warn(f"{work.assignment.task.origin} will be tried again: {describe(error)}")
+        finally:
+            del self._holding[work.receipt]

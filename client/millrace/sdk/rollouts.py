@@ -1,0 +1,62 @@
+"""Attempts made in the user's own process."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any
+
+from millrace_rollout.agent import single_replies
+from millrace_rollout.plan import Plan
+from millrace_rollout.recorder import Recorder
+from millrace_rollout.recording import Recording
+from millrace_rollout.rollout_task import RolloutTask, call_rollout
+from millrace_rollout.trajectories import settle_own_rewards
+from millrace_schemas.agent_spec import AgentSpec
+from millrace_schemas.errors import BadInput
+from millrace_schemas.messages import Task, Trajectory
+from millrace_schemas.replies import Sampler
+from millrace_schemas.reward_spec import OWN_REWARD
+from millrace_services.user_code.returns import too_slow, users_traceback
+from millrace_services.user_code.wire import Returned
+from millrace_services.waiting import all_of, cancel_all, first_of
+
+if TYPE_CHECKING:
+    from openai import AsyncOpenAI
+
+Rollout = Callable[["AsyncOpenAI", RolloutTask], Awaitable[float | tuple[float, dict[str, Any]] | None]]
+"""`async def run(client, task)`, as in a job file. It may return a reward."""
+
+
+class Rollouts:
+    def __init__(self, limits: AgentSpec) -> None:
+        self._limits, self._recorder = limits, Recorder()
+
+    async def attempts(
+        self, rollout: Rollout | None, task: Task, sampler: Sampler, plan: Plan
+    ) -> list[Trajectory]:
+        if rollout is None:
+            if not task.messages:
+                raise BadInput(f"{task.origin} has no `messages` or `prompt`, so it needs a rollout function")
+            return await single_replies(task, sampler, plan)
+        attempts = await all_of(
+            self._attempt(rollout, task, sampler, plan.part(each)) for each in range(plan.count)
+        )
+        settle_own_rewards(attempts, expected=False)
+        for attempt in attempts:
+            attempt.reward = None if attempt.error else attempt.parts.get(OWN_REWARD)
+        return attempts
+
+    async def close(self) -> None:
+        await self._recorder.close()
+
+    async def _attempt(self, rollout: Rollout, task: Task, sampler: Sampler, plan: Plan) -> Trajectory:
+        recording, seconds = Recording(task, sampler, plan, self._limits.max_turns), self._limits.timeout
+        async with self._recorder.serving(recording) as (url, key):
+            running = asyncio.create_task(call_rollout(rollout, url, key, task))
+            try:
+                await first_of(asyncio.wait([running]), recording.stalled(seconds))
+                returned = running.result() if running.done() else Returned(error=too_slow(seconds))
+            except Exception as error:
+                returned = Returned(error=users_traceback(error))
+            finally:
+                await cancel_all([running])
+        return recording.finish(returned)

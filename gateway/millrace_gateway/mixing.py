@@ -1,0 +1,38 @@
+"""Which task a job's nth group gets. No I/O."""
+
+import random
+from array import array
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+
+PERIOD = 1000
+
+
+class Mixer:
+    """Environments take turns as their weights say. Each goes through its tasks in a new order every epoch."""
+
+    def __init__(self, tasks: Mapping[str, Sequence[int]], weights: Mapping[str, float], seed: int) -> None:
+        self._tasks, self._seed = tasks, seed
+        total = sum(weights[name] for name in tasks)
+        self._counts: Counter[str] = Counter()
+        self._turns: list[tuple[str, int]] = []
+        for turn in range(1, PERIOD + 1):
+            behind = {name: turn * weights[name] / total - self._counts[name] for name in tasks}
+            name = max(behind, key=behind.__getitem__)
+            self._turns.append((name, self._counts[name]))
+            self._counts[name] += 1
+
+    def task_number(self, index: int) -> int:
+        periods, turn = divmod(index, PERIOD)
+        name, earlier = self._turns[turn]
+        own = self._tasks[name]
+        epoch, place = divmod(periods * self._counts[name] + earlier, len(own))
+        return own[_order(len(own), self._seed, epoch)[place]]
+
+
+@lru_cache(64)
+def _order(count: int, seed: int, epoch: int) -> "array[int]":
+    order = array("L", range(count))
+    random.Random(f"{seed}/{epoch}").shuffle(order)
+    return order

@@ -1,0 +1,109 @@
+"""Groups that a user's own loop rolled out and scored: each batch is stored, counted, and becomes one step."""
+
+import math
+
+from millrace_gateway.evaluation import EvaluationRun
+from millrace_schemas.codec import from_msgpack, to_msgpack
+from millrace_schemas.errors import BadInput, Conflict
+from millrace_schemas.job import Evaluation, Job, PostedBatch
+from millrace_schemas.messages import Group, Ticket
+from millrace_schemas.records import Batch
+from millrace_services.bus import SCORED
+from millrace_services.layout import JobFiles
+from millrace_services.stage import Stage
+
+MOST_WAITING = 4  # batches
+SETTLED_REMEMBERED = 16  # so that a repeated request is known
+
+
+def check_tokens(groups: list[Group]) -> None:
+    for number, group in enumerate(groups):
+        for turn in (turn for attempt in group.trajectories for turn in attempt.turns):
+            expected = 0 if group.demonstration else len(turn.sampled_ids)
+            if not (turn.prompt_ids and turn.sampled_ids) or len(turn.logprobs) != expected:
+                raise BadInput(
+                    f"group {number}: a turn needs ids, and a log-probability for each sampled one"
+                )
+            if min(turn.prompt_ids + turn.sampled_ids) < 0 or not all(map(math.isfinite, turn.logprobs)):
+                raise BadInput(f"group {number}: a turn holds a negative id, or a value that is not finite")
+
+
+async def post_batch(stage: Stage, job: Job, id: str, groups: list[Group]) -> Job:
+    """The scheduler's sweep sends again whatever is lost after the batch is counted."""
+    forgotten: list[PostedBatch] = []
+
+    def count(job: Job) -> None:
+        if any(each.id == id for each in job.posted):
+            return
+        _require_open(job)
+        settled = [each for each in job.posted if job.ledger.pending.isdisjoint(each.indexes)]
+        if (waiting := len(job.posted) - len(settled)) >= min(MOST_WAITING, job.last_step - job.step):
+            raise Conflict(
+                f"{waiting} batches are waiting for the learner; wait for a step before posting more"
+            )
+        forgotten[:] = settled[:-SETTLED_REMEMBERED]
+        job.posted = [each for each in job.posted if each not in forgotten]
+        job.posted.append(PostedBatch(id, job.ledger.issued, len(groups)))
+        job.ledger.issue_up_to(job.ledger.issued + len(groups))
+
+    if all(each.id != id for each in job.posted):
+        _require_open(job)
+        await stage.blobs.put(_key(job, id), to_msgpack(Batch(groups=groups)))
+    job = await stage.state.jobs.change(job.id, count)
+    await send_posted(stage, job, {index for each in job.posted if each.id == id for index in each.indexes})
+    for batch in forgotten:
+        await stage.blobs.delete(_key(job, batch.id))
+    return job
+
+
+async def send_posted(stage: Stage, job: Job, indexes: set[int]) -> None:
+    wanted = indexes & job.ledger.pending
+    for batch in (each for each in job.posted if not wanted.isdisjoint(each.indexes)):
+        stored = from_msgpack(await stage.blobs.get(_key(job, batch.id)), Batch)
+        for index, group in zip(batch.indexes, stored.groups, strict=True):
+            if index in wanted:
+                group.ticket = Ticket(job.id, index)
+                await stage.bus.send(SCORED, group.ticket, group)
+
+
+async def post_evaluation(stage: Stage, job: Job, groups: list[Group]) -> Evaluation:
+    """A version's first evaluation is the one on record."""
+    _require_sdk(job)
+    step = groups[0].step
+    if step not in job.versions or any(each.step != step for each in groups):
+        raise BadInput("the groups of an evaluation must all come from one version that is still kept")
+    run = EvaluationRun(job.id, step, len(groups))
+    for index, group in enumerate(groups):
+        group.ticket = Ticket(job.id, index, step)
+        if not group.cause and [each.reward is None for each in group.trajectories] != [False]:
+            group.error = "it has no reward, or not exactly one attempt"
+    run.take_whole(groups)
+    if cause := run.failure():
+        raise BadInput(cause)
+    await stage.state.jobs.change(job.id, run.record)
+    await stage.bus.emit(job.id, run.event())
+    return run.result()
+
+
+async def close_job(stage: Stage, job: Job) -> Job:
+    _require_sdk(job)
+    return await stage.state.jobs.change(job.id, lambda job: setattr(job, "closed", True))
+
+
+def _require_sdk(job: Job) -> None:
+    if job.source != "sdk":
+        raise BadInput(f"job {job.id} makes its own groups from its tasks; create one with the SDK")
+
+
+def _require_open(job: Job) -> None:
+    _require_sdk(job)
+    if not job.active:
+        raise Conflict(f"job {job.id} is {job.status}{f': {job.error}' if job.error else ''}")
+    if job.training_is_over or job.closed:
+        raise Conflict(
+            f"job {job.id} takes no more steps; go on from {job.version_name(job.step)} with a fork"
+        )
+
+
+def _key(job: Job, id: str) -> str:
+    return f"{JobFiles(job.id).messages}/posted-{id}"

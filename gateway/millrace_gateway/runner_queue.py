@@ -1,0 +1,85 @@
+"""A job's queue as runners see it over HTTP. The receipt is the broker's own, so any gateway can take it back."""
+
+import contextlib
+import re
+
+from nats.aio.msg import Msg
+
+from millrace_schemas.errors import BadInput
+from millrace_schemas.job import Job
+from millrace_schemas.messages import Group
+from millrace_schemas.records import Presence
+from millrace_schemas.runner_api import Work, WorkRequest
+from millrace_services.bus import RUNNER_TASKS, patiently, result_lane
+from millrace_services.stage import Stage
+from millrace_services.worker import MAX_DELIVERIES, subscribe
+
+MOST_AT_ONCE = 8  # so that the first runner to ask does not take everything
+
+
+def runner_stage(job: str) -> str:
+    return f"runner of {job}"
+
+
+class RunnerQueue:
+    def __init__(self, stage: Stage, job: Job) -> None:
+        if job.source != "runner":
+            raise BadInput(f"job {job.id} takes no runners: it was not started with its code left behind")
+        self._stage, self._job = stage, job
+
+    @property
+    def poll_seconds(self) -> float:
+        return min(2, self._stage.settings.lease_seconds / 4)
+
+    async def renew(self, request: WorkRequest, host: str) -> None:
+        presence = Presence(stage=runner_stage(self._job.id), id=request.runner, host=host, pid=0)
+        await self._stage.state.presence.put(f"runner-{request.runner}", presence)
+        for receipt in request.holding:
+            await self._answer(receipt, Msg.Ack.Progress)
+
+    async def take(self, wanted: int) -> list[Work]:
+        deliveries = await self._fetch(min(wanted, MOST_AT_ONCE))
+        job = await self._stage.state.jobs.require(self._job.id)
+        work = []
+        for delivery in deliveries:
+            assignment = await self._stage.bus.open(RUNNER_TASKS, delivery)
+            step = job.step_for(assignment)
+            if step is None or not job.active:
+                await self._stage.bus.finish(delivery)
+            elif delivery.metadata.num_delivered > MAX_DELIVERIES:
+                cause = f"{MAX_DELIVERIES} runners went away while they held this task"
+                await self.finish(delivery.reply, Group.failed(assignment, cause))
+            else:
+                work.append(Work(delivery.reply, assignment, step, job.versions[step]))
+        return work
+
+    async def finish(self, receipt: str, group: Group) -> None:
+        self._check(receipt)
+        if group.ticket.job != self._job.id:
+            raise BadInput(f"this group's ticket is not one of job {self._job.id}")
+        if not self._job.ended:
+            await self._stage.bus.send(result_lane(group.ticket), group.ticket, group)
+        await self._answer(receipt, Msg.Ack.Ack)
+
+    async def _fetch(self, count: int) -> list[Msg]:
+        subscription = await subscribe(self._stage.bus, RUNNER_TASKS, self._job.id)
+        deliveries: list[Msg] = []
+        try:
+            with contextlib.suppress(TimeoutError):
+                deliveries += await subscription.fetch(1, timeout=self.poll_seconds)
+                # Only what is known to wait: a pull that times out can lose a message for a lease's time.
+                while len(deliveries) < count and deliveries[-1].metadata.num_pending:
+                    deliveries += await subscription.fetch(1, timeout=self.poll_seconds / 4)
+        finally:
+            await subscription.unsubscribe()
+        return deliveries
+
+    async def _answer(self, receipt: str, answer: bytes) -> None:
+        self._check(receipt)
+        await patiently(lambda: self._stage.bus.client.publish(receipt, answer))
+
+    def _check(self, receipt: str) -> None:
+        # Newer brokers put a domain and an account before the stream.
+        form = rf"\$JS\.ACK\.([\w-]+\.[\w-]+\.)?{RUNNER_TASKS.stream}\.{self._job.id}(\.\w{{1,32}}){{5,6}}"
+        if not re.fullmatch(form, receipt, re.ASCII):
+            raise BadInput(f"that is not a receipt for work of job {self._job.id}")

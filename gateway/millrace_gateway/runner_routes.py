@@ -1,0 +1,127 @@
+"""Routes for those who keep their code and make a job's groups themselves: runners, and the SDK.
+
+Their bodies hold thousands of token ids, so they are read by msgspec (see `runner_api`) and not by pydantic.
+"""
+
+import asyncio
+from typing import TypeVar
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+
+from millrace_gateway.jobs import evaluation_view, job_view
+from millrace_gateway.posted import check_tokens, close_job, post_batch, post_evaluation
+from millrace_gateway.runner_queue import RunnerQueue
+from millrace_gateway.task_sets import checked_chat
+from millrace_schemas.api import EvaluationView, JobView
+from millrace_schemas.errors import BadInput
+from millrace_schemas.job import Job
+from millrace_schemas.messages import Policy
+from millrace_schemas.runner_api import (
+    CurrentVersion,
+    PostedGroups,
+    SampleReply,
+    SampleRequest,
+    WorkReply,
+    WorkRequest,
+)
+from millrace_services.http_server import unless_disconnected
+from millrace_services.inference_client import InferenceClient
+from millrace_services.layout import JobFiles
+from millrace_services.served_sampler import ServedSampler
+from millrace_services.stage import Stage
+
+T = TypeVar("T")
+BODY_BYTES = 256 * 2**20
+
+
+def runner_routes(stage: Stage, inference: InferenceClient) -> APIRouter:
+    router = APIRouter(prefix="/v1/jobs/{id}")
+    jobs = stage.state.jobs
+
+    @router.post("/work")
+    async def pull_work(id: str, request: Request) -> Response:
+        """Renews the work that a runner holds, and waits a moment for more."""
+        asked, job = await _body(request, WorkRequest), await jobs.require(id)
+        queue = RunnerQueue(stage, job)
+        if not job.active:
+            return _json(WorkReply(job.status))
+        await queue.renew(asked, request.client.host if request.client else "")
+        if asked.wanted:
+            return _json(WorkReply(job.status, await queue.take(asked.wanted)))
+        await asyncio.sleep(queue.poll_seconds / 4)
+        return _json(WorkReply(job.status))
+
+    @router.get("/version")
+    async def current_version(id: str) -> Response:
+        """The job's newest step, and the policy to sample it by."""
+        job = await jobs.require(id)
+        return _json(
+            CurrentVersion(job.step, job.versions[job.step], None if job.source == "workers" else job.spec)
+        )
+
+    @router.post("/samples")
+    async def sample(id: str, request: Request) -> Response:
+        """Replies from one of the job's versions, with the ids and log-probabilities that training needs."""
+        asked, job = await _body(request, SampleRequest), await jobs.require(id)
+        prompt, policy = asked.prompt, asked.policy or job.versions[job.step]
+        if not _belongs(policy, job):
+            raise BadInput(f"that policy is not a version of job {id}")
+        prompt.messages, prompt.tools = checked_chat(prompt.messages, prompt.tools)
+        if prompt.given is not None:
+            [prompt.given], _ = checked_chat([prompt.given], [])
+        return _json(
+            SampleReply(await unless_disconnected(request, ServedSampler(inference, policy).reply(prompt)))
+        )
+
+    @router.post("/groups")
+    async def post_groups(id: str, request: Request) -> JobView:
+        """Scored groups: a runner's finished work, or one step's batch from the user's own loop."""
+        posted, job = await _body(request, PostedGroups), await jobs.require(id)
+        check_tokens(posted.groups)
+        if posted.receipt is not None:
+            await RunnerQueue(stage, job).finish(posted.receipt, posted.groups[0])
+        elif posted.id is not None:
+            job = await post_batch(stage, job, posted.id, posted.groups)
+        else:
+            raise BadInput("give the batch an `id`, so that a repeated request trains once")
+        return job_view(job)
+
+    @router.post("/evals")
+    async def post_evals(id: str, request: Request) -> EvaluationView:
+        """Held-out groups of one version, from the user's own loop."""
+        posted, job = await _body(request, PostedGroups), await jobs.require(id)
+        return evaluation_view(job, await post_evaluation(stage, job, posted.groups))
+
+    @router.post("/finish")
+    async def finish(id: str) -> JobView:
+        """The user's own loop is done: the job succeeds once its last batch is trained."""
+        return job_view(await close_job(stage, await jobs.require(id)))
+
+    return router
+
+
+def _belongs(policy: Policy, job: Job) -> bool:
+    """Also true of a version that was retired a moment ago, so that a rollout can finish on it."""
+    start, own = job.versions[0], f"{JobFiles(job.id).root}/"
+    return policy.base_model == start.base_model and all(
+        folder in (None, start.adapter, start.weights)
+        or (str(folder).startswith(own) and ".." not in str(folder))
+        for folder in (policy.adapter, policy.weights)
+    )
+
+
+async def _body(request: Request, kind: type[T]) -> T:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > BODY_BYTES:
+            raise BadInput(f"a request may take at most {BODY_BYTES // 2**20} MiB; post fewer groups a step")
+    try:
+        return msgspec.json.decode(body, type=kind)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise BadInput(f"body: {error}") from error
+
+
+def _json(value: object) -> Response:
+    return Response(msgspec.json.encode(value), media_type="application/json")

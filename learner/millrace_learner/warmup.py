@@ -1,0 +1,42 @@
+"""When a job warms up on demonstrations, and when it goes on to RL. No I/O."""
+
+from typing import NamedTuple
+
+from millrace_learner.advantages import rewards_of
+from millrace_learner.batching import Selection
+from millrace_schemas.job import Job, Phase
+from millrace_schemas.job_spec import TrainSpec
+
+ROUND_STEPS = 20
+SOLVED = 1.0  # attempts that tie at this reward or above have nothing left to be shown
+SIGNAL_TO_SKIP = 0.25
+SIGNAL_TO_END = 0.5  # higher: once it has begun, warming up is far cheaper than sampling tied groups
+
+
+class Turning(NamedTuple):
+    phase: Phase
+    reason: str = ""  # for the user, where there is something to say
+
+
+def after_probe(probe: Selection, job: Job) -> Turning | None:
+    """None where no group was scored, which says nothing about the model."""
+    tied = [group for group in probe.groups if probe.outcomes[group.ticket.index] == "tied"]
+    if not (scored := len(tied) + len(probe.trainable)):
+        return None
+    solved = sum(min(rewards_of(group)) >= SOLVED for group in tied)
+    found = f"{len(probe.trainable)} of {scored} groups carry a signal" + f", {solved} are solved" * bool(
+        solved
+    )
+    if len(probe.trainable) + solved >= scored * (SIGNAL_TO_END if job.warmup_steps else SIGNAL_TO_SKIP):
+        return Turning("rl", f"{found}, so RL begins")
+    return Turning("warmup", f"only {found}, so the model warms up for {ROUND_STEPS} steps")
+
+
+def after_warmup_step(job: Job, train: TrainSpec) -> Turning | None:
+    """`job` is as it was before the step."""
+    made = job.warmup_steps + 1
+    if made >= train.most_warmup_steps:
+        return Turning("rl", f"the warm-up has had its {made} steps, so RL begins")
+    if train.warmup == "auto" and made % ROUND_STEPS == 0:
+        return Turning("probe")
+    return None

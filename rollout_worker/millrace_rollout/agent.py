@@ -1,0 +1,143 @@
+"""A group of attempts at a task, in whichever way its environment says."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import AsyncIterator
+from functools import partial
+from typing import TYPE_CHECKING
+
+from millrace_rollout.agent_program import agent_program
+from millrace_rollout.agent_wire import Leave, Outcome, Request, Run, Setup, Step
+from millrace_rollout.conversation import Act, Conversation
+from millrace_rollout.plan import Plan
+from millrace_rollout.recorder import Recorder
+from millrace_rollout.recording import Recording
+from millrace_rollout.trajectories import add_reply, settle_own_rewards
+from millrace_schemas.errors import BadInput
+from millrace_schemas.job_spec import EnvironmentSpec
+from millrace_schemas.messages import Message, Task, Tool, Trajectory
+from millrace_schemas.replies import ContextFull, Sampler
+from millrace_services.user_code.pool import ProcessPool
+from millrace_services.user_code.process import ProcessLost, UserProcess
+from millrace_services.user_code.returns import too_slow
+from millrace_services.user_code.wire import Returned
+from millrace_services.waiting import all_of, first_of
+
+if TYPE_CHECKING:
+    from millrace_rollout.mcp_tools import Toolbox
+
+
+class Agent:
+    """Holds an environment's servers and processes for all its attempts. A fault in them costs one attempt."""
+
+    def __init__(self, spec: EnvironmentSpec) -> None:
+        self._spec = spec
+        self._numbers = itertools.count()
+        self._recorder = Recorder()
+        self._pool = ProcessPool(program) if (program := agent_program(spec)) else None
+        self._toolbox: Toolbox | None = None
+        if spec.mcp_servers:
+            from millrace_rollout import mcp_tools  # slow to import
+
+            self._toolbox = mcp_tools.Toolbox(spec.mcp_servers)
+
+    async def attempts(self, task: Task, sampler: Sampler, plan: Plan) -> list[Trajectory]:
+        if not self._spec.is_agent:
+            return await single_replies(task, sampler, plan)
+        attempts = await all_of(self._attempt(task, sampler, plan.part(each)) for each in range(plan.count))
+        if self._spec.code:
+            settle_own_rewards(attempts, expected=not any(each.weight for each in self._spec.rewards))
+        return attempts
+
+    async def tools(self, task: Task) -> list[Tool]:
+        """Those that an attempt at this task would be offered."""
+        tools = await self._toolbox.tools(task.fields) if self._toolbox else []
+        if self._pool and self._spec.class_:
+
+            async def ask(process: UserProcess) -> list[Tool]:
+                async with self._environment(process, task) as (start, _):
+                    return start.tools
+
+            tools = tools + await self._pool.run(ask)
+        return tools
+
+    async def close(self) -> None:
+        await asyncio.gather(*(each.close() for each in (self._pool, self._toolbox, self._recorder) if each))
+
+    async def _attempt(self, task: Task, sampler: Sampler, plan: Plan) -> Trajectory:
+        try:
+            if self._pool is None:
+                return await Conversation(self._spec, task, self._toolbox).run(sampler, plan, Outcome())
+            play = self._with_function if self._spec.rollout else self._with_environment
+            return await self._pool.run(partial(play, task, sampler, plan))
+        except (BadInput, ProcessLost) as error:
+            return _failed(task, error)
+
+    async def _with_environment(
+        self, task: Task, sampler: Sampler, plan: Plan, process: UserProcess
+    ) -> Trajectory:
+        async with self._environment(process, task) as (start, act):
+            if start.reward.error:
+                return Trajectory(messages=[], error=start.reward.error)
+            return await Conversation(self._spec, task, self._toolbox, act).run(sampler, plan, start)
+
+    @contextlib.asynccontextmanager
+    async def _environment(self, process: UserProcess, task: Task) -> AsyncIterator[tuple[Outcome, Act]]:
+        number, seconds, limit = next(self._numbers), self._spec.timeout, self._spec.max_result_characters
+
+        async def act(action: Message) -> Outcome:
+            return await _ask(process, Step(number, seconds, limit, action))
+
+        try:
+            yield await _ask(process, Setup(number, seconds, limit, task.fields)), act
+        finally:
+            with contextlib.suppress(ProcessLost):
+                if not _cancelling():
+                    await _ask(process, Leave(number, seconds))
+
+    async def _with_function(
+        self, task: Task, sampler: Sampler, plan: Plan, process: UserProcess
+    ) -> Trajectory:
+        number, seconds = next(self._numbers), self._spec.timeout
+        recording = Recording(task, sampler, plan, self._spec.max_turns)
+        async with self._recorder.serving(recording) as (url, key):
+            running = asyncio.create_task(_ask(process, Run(number, url, key, task)))
+            try:
+                await first_of(asyncio.wait([running]), recording.stalled(seconds))
+                if running.done():
+                    return recording.finish(running.result().reward)
+                with contextlib.suppress(ProcessLost):
+                    await _ask(process, Leave(number, seconds))
+                await running
+                return recording.finish(Returned(error=too_slow(seconds)))
+            finally:
+                running.cancel()
+
+
+async def _ask(process: UserProcess, request: Request) -> Outcome:
+    outcome = await process.call(request, Outcome, watched=isinstance(request, Run))
+    process.retired |= outcome.stuck
+    return outcome
+
+
+def _cancelling() -> bool:
+    task = asyncio.current_task()
+    return bool(task and task.cancelling())
+
+
+async def single_replies(task: Task, sampler: Sampler, plan: Plan) -> list[Trajectory]:
+    try:
+        replies = await sampler.reply(plan.prompt(task.messages, task.tools))
+    except ContextFull as error:
+        return [_failed(task, error) for _ in range(plan.count)]
+    attempts = [Trajectory(messages=[]) for _ in replies]
+    for attempt, reply in zip(attempts, replies, strict=True):
+        add_reply(attempt, reply)
+    return attempts
+
+
+def _failed(task: Task, error: Exception) -> Trajectory:
+    if isinstance(error, ContextFull):
+        return Trajectory(messages=[], finish="truncated", error=f"{task.origin}: {error}")
+    return Trajectory(messages=[], error=str(error))

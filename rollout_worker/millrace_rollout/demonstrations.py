@@ -1,0 +1,49 @@
+"""Attempts to imitate, in the tokens of the model that learns: from a written conversation, or a teacher."""
+
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from millrace_schemas.messages import Task, Tool, Trajectory
+from millrace_schemas.replies import Prompt, Reply, Sampler
+
+
+def is_written(task: Task) -> bool:
+    return bool(task.messages) and task.messages[-1]["role"] == "assistant"
+
+
+async def transcribe(task: Task, tools: list[Tool], student: Sampler) -> tuple[Task, Trajectory]:
+    """Splits the conversation into a task and an attempt, with a turn for each reply that has weight."""
+    messages = task.messages
+    places = [place for place, each in enumerate(messages) if place and each["role"] == "assistant"]
+    attempt = Trajectory(messages=messages[places[0] :] if places else [])
+    for place in places:
+        if messages[place].get("weight") != 0:
+            [reply] = await student.reply(
+                Prompt(messages=messages[:place], tools=tools, given=messages[place])
+            )
+            attempt.turns += [reply.turn] if reply.turn else []
+    if not attempt.turns:
+        attempt.error = f"{task.origin}: the demonstration has no reply to imitate"
+    return replace(task, messages=messages[: len(messages) - len(attempt.messages)]), attempt
+
+
+@dataclass
+class Taught:
+    """A sampler whose words are the teacher's, and whose tokens are the student's."""
+
+    teacher: Sampler
+    student: Sampler
+
+    async def reply(self, prompt: Prompt) -> list[Reply]:
+        replies = await self.teacher.reply(prompt)
+        for reply in replies:
+            reply.turn = None
+            if reply.finish != "stop":  # imitating it would teach the model to break off
+                reply.error = (
+                    f"the teacher's reply was cut off at {prompt.max_tokens} tokens; raise max_tokens"
+                )
+            else:
+                [encoded] = await self.student.reply(replace(prompt, given=reply.message))
+                reply.turn = encoded.turn
+        return replies

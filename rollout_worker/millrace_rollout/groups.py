@@ -1,0 +1,68 @@
+"""An assignment in, a group out. The same on a rollout worker and on a user's runner."""
+
+import asyncio
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from millrace_rollout.agent import Agent
+from millrace_rollout.demonstrations import Taught, is_written, transcribe
+from millrace_rollout.plan import Plan
+from millrace_schemas.errors import BadInput
+from millrace_schemas.job_spec import JobSpec
+from millrace_schemas.messages import Assignment, Group, Policy
+from millrace_schemas.replies import Sampler
+from millrace_services.user_code.process import ProcessLost
+
+if TYPE_CHECKING:
+    from millrace_rollout.endpoint_sampler import EndpointSampler
+
+
+class GroupMaker:
+    def __init__(self, spec: JobSpec, served: Callable[[str], Sampler]) -> None:
+        """`served` gives a sampler for a base model that Millrace serves, by its name."""
+        self._spec, self._served = spec, served
+        self.agents = {each.name: Agent(each) for each in spec.mix}
+        self.runs_own_work = any(each.is_agent for each in spec.mix) or bool(
+            spec.teacher and spec.teacher.base_url
+        )
+        self._endpoint: EndpointSampler | None = None
+
+    async def make(self, assignment: Assignment, step: int, policy: Policy | None, sampler: Sampler) -> Group:
+        ticket, task, train = assignment.ticket, assignment.task, self._spec.train
+        group = Group(
+            ticket=ticket, task=task, policy=policy, step=step, demonstration=assignment.demonstration
+        )
+        agent = self.agents[task.environment]
+        try:
+            if not assignment.demonstration:
+                group.trajectories = await agent.attempts(task, sampler, Plan.for_ticket(ticket, train))
+            elif is_written(task):
+                group.task, attempt = await transcribe(task, task.tools or await agent.tools(task), sampler)
+                group.trajectories = [attempt]
+            else:
+                taught = Taught(self._teacher(), sampler)
+                group.trajectories = await agent.attempts(
+                    task, taught, Plan.greedy(train.max_tokens, ticket.key)
+                )
+        except (BadInput, ProcessLost) as error:
+            group.error = f"{task.origin}: {error}".removeprefix(": ")
+        return group
+
+    def needs_judging(self, assignment: Assignment) -> bool:
+        if not assignment.demonstration:
+            return True
+        teacher = self._spec.teacher
+        return not is_written(assignment.task) and teacher is not None and teacher.min_reward is not None
+
+    async def close(self) -> None:
+        await asyncio.gather(*(each.close() for each in (*self.agents.values(), self._endpoint) if each))
+
+    def _teacher(self) -> Sampler:
+        if (teacher := self._spec.teacher) is None:
+            raise BadInput("a demonstration must end with an assistant message")
+        if teacher.base_url is None:
+            return self._served(teacher.model)
+        from millrace_rollout import endpoint_sampler  # slow to import
+
+        self._endpoint = self._endpoint or endpoint_sampler.EndpointSampler.of(teacher)
+        return self._endpoint

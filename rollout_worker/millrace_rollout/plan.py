@@ -1,0 +1,48 @@
+"""How a group's attempts are sampled."""
+
+import hashlib
+from dataclasses import dataclass, replace
+
+from millrace_schemas.job_spec import TrainSpec
+from millrace_schemas.messages import Message, Ticket, Tool
+from millrace_schemas.replies import Prompt
+
+
+@dataclass(frozen=True)
+class Plan:
+    count: int
+    max_tokens: int
+    temperature: float
+    seed: int | None = None
+    affinity: str = ""
+
+    @classmethod
+    def greedy(cls, max_tokens: int, affinity: str = "") -> "Plan":
+        return cls(1, max_tokens, temperature=0, affinity=affinity)
+
+    @classmethod
+    def for_ticket(cls, ticket: Ticket, train: TrainSpec) -> "Plan":
+        """A held-out task gets one greedy attempt, as it would in production."""
+        if ticket.eval_step is not None:
+            return cls.greedy(train.max_tokens, ticket.key)
+        seed = _derive(train.seed, ticket.index)
+        return cls(train.group_size, train.max_tokens, train.temperature, seed, ticket.key)
+
+    def part(self, number: int) -> "Plan":
+        """One attempt of the group, or one call of an attempt, with a seed of its own."""
+        return replace(self, count=1, seed=None if self.seed is None else _derive(self.seed, number))
+
+    def prompt(self, messages: list[Message], tools: list[Tool]) -> Prompt:
+        return Prompt(
+            messages=messages,
+            tools=tools,
+            n=self.count,
+            max_tokens=self.max_tokens,
+            temperature=self.temperature,
+            seed=self.seed,
+            affinity=self.affinity,
+        )
+
+
+def _derive(seed: int, number: int) -> int:
+    return int.from_bytes(hashlib.sha256(f"{seed}/{number}".encode()).digest()[:4])

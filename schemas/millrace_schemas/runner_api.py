@@ -1,0 +1,54 @@
+"""Bodies of the routes for those who make a job's groups themselves: runners, and the SDK."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from millrace_schemas.job import Status
+from millrace_schemas.messages import Assignment, Group, Policy
+from millrace_schemas.replies import Prompt, Reply
+
+Token = Annotated[str, Meta(pattern="^[A-Za-z0-9_-]{1,64}\\Z")]
+
+
+class WorkRequest(Struct, kw_only=True):
+    """Asks for work, and keeps the work in hand from going to another runner."""
+
+    runner: Token
+    wanted: Annotated[int, Meta(ge=0)]
+    holding: list[str] = []  # receipts
+
+
+class Work(Struct):
+    receipt: str
+    assignment: Assignment
+    step: int
+    policy: Policy
+
+
+class WorkReply(Struct):
+    status: Status
+    work: list[Work] = []
+
+
+class SampleRequest(Struct):
+    prompt: Prompt
+    policy: Policy | None = None  # by default, the job's newest version
+
+
+class SampleReply(Struct):
+    replies: list[Reply]
+
+
+class CurrentVersion(Struct):
+    step: int
+    policy: Policy
+    outline: dict[str, Any] | None  # the job's settings, where others make its groups
+
+
+class PostedGroups(Struct, kw_only=True):
+    """From a runner, one group and the `receipt` of its work. From the SDK, one step's groups and an `id`."""
+
+    groups: Annotated[list[Group], Meta(min_length=1, max_length=4096)]
+    receipt: str | None = None
+    id: Token | None = None  # a repeat with the same one is applied once

@@ -1,0 +1,81 @@
+"""What a worker holds for each running job: processes, connections, and the work under way."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
+from typing import Any, Generic, Protocol, TypeVar
+
+from millrace_schemas.errors import Unavailable
+from millrace_schemas.job import Job
+from millrace_schemas.job_spec import JobSpec
+from millrace_schemas.messages import Group
+from millrace_services.bus import Lane
+from millrace_services.stage import Stage
+from millrace_services.waiting import cancel_all
+
+SWEEP_SECONDS = 2
+
+
+class Closable(Protocol):
+    async def close(self) -> None: ...
+
+
+T = TypeVar("T", bound=Closable)
+
+
+@dataclass
+class _Open(Generic[T]):
+    held: T
+    resumes: int
+    working: set[asyncio.Task[None]] = field(default_factory=set)
+
+
+class OpenJobs(Generic[T]):
+    def __init__(self, stage: Stage, open_job: Callable[[JobSpec], T]) -> None:
+        self._stage, self._open_job = stage, open_job
+        self._jobs: dict[str, _Open[T]] = {}
+
+    async def run(self, id: str, work: Callable[[Job, T], Coroutine[Any, Any, None]]) -> None:
+        """Drops the work if the job is not running, or stops meanwhile: the scheduler would issue it again."""
+        job = await self._stage.state.jobs.get(id)
+        if job is None or not job.active:
+            return
+        if id in self._jobs and self._jobs[id].resumes < job.resumes:
+            await self._forget(id)  # its code may have been mended meanwhile
+        if id not in self._jobs:
+            self._jobs[id] = _Open(self._open_job(JobSpec.model_validate(job.spec)), job.resumes)
+        opened = self._jobs[id]
+        task = asyncio.create_task(work(job, opened.held))
+        opened.working.add(task)
+        try:
+            await asyncio.wait([task])
+        finally:
+            opened.working.discard(task)
+            await cancel_all([task])
+        if not task.cancelled():
+            task.result()
+
+    async def send(self, lane: Lane[Group], group: Group) -> None:
+        job = await self._stage.state.jobs.get(group.ticket.job)
+        if job and not job.ended:  # or nobody would ever take it from the queue
+            await self._stage.bus.send(lane, group.ticket, group)
+
+    async def sweep(self) -> None:
+        """Stops spending tokens, and keeping processes, for jobs that are paused or have ended."""
+        while True:
+            await asyncio.sleep(SWEEP_SECONDS)
+            for id in list(self._jobs):
+                with contextlib.suppress(Unavailable):
+                    job = await self._stage.state.jobs.get(id)
+                    if job is None or not job.active:
+                        await self._forget(id)
+
+    async def close(self) -> None:
+        for id in list(self._jobs):
+            await self._forget(id)
+
+    async def _forget(self, id: str) -> None:
+        if opened := self._jobs.pop(id, None):
+            await cancel_all(opened.working)
+            await opened.held.close()
