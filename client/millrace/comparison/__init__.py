@@ -1,0 +1,1 @@
+"""Several models on the same held-out tasks: quality, latency and cost."""

@@ -1,0 +1,149 @@
+"""Running the tasks on each model in turn, with a clock and a count of tokens."""
+
+import contextlib
+import os
+import random
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice, zip_longest
+
+from millrace.comparison.candidates import Candidate
+from millrace.gateway_client import GatewayClient
+from millrace.own_work import OwnWork
+from millrace_rollout.endpoint_sampler import EndpointSampler
+from millrace_rollout.plan import Plan
+from millrace_schemas.errors import Unavailable
+from millrace_schemas.job_spec import JobSpec
+from millrace_schemas.messages import Assignment, Group, Task, Ticket
+from millrace_schemas.replies import Prompt, Reply, Sampler
+from millrace_services.waiting import all_of
+
+OUTAGES_TO_GIVE_UP = 8  # in a row; each has had its own retries
+
+Progress = Callable[[str, int], object]
+"""Is told what is being done, and for how many tasks it is done."""
+
+
+@dataclass
+class Measured:
+    """One model's attempt at one task."""
+
+    group: Group
+    seconds: float | None = None  # none if it failed before it could be scored
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+    @property
+    def reward(self) -> float | None:
+        return None if self.group.cause else self.group.trajectories[0].reward
+
+
+@dataclass
+class _Metered:
+    sampler: Sampler
+    measured: Measured
+
+    async def reply(self, prompt: Prompt) -> list[Reply]:
+        replies = await self.sampler.reply(prompt)
+        self.measured.prompt_tokens += replies[0].prompt_tokens
+        self.measured.completion_tokens += sum(each.completion_tokens for each in replies)
+        return replies
+
+
+def choose_tasks(tasks: list[Task], limit: int | None) -> list[Task]:
+    """The same sample each time, from every environment. A file's first rows may all be of one kind."""
+    places: dict[str, list[int]] = {}
+    for place in random.Random(0).sample(range(len(tasks)), len(tasks)):
+        places.setdefault(tasks[place].environment, []).append(place)
+    by_turns = (place for place in chain(*zip_longest(*places.values())) if place is not None)
+    return [tasks[place] for place in sorted(islice(by_turns, limit))]
+
+
+async def measure(
+    spec: JobSpec,
+    tasks: list[Task],
+    candidates: Sequence[Candidate],
+    gateway: GatewayClient | None,
+    concurrency: int,
+    progress: Progress,
+) -> list[list[Measured]]:
+    """For each candidate, its attempts in the order of `tasks`."""
+    hello = Plan.greedy(spec.train.max_tokens).prompt([{"role": "user", "content": "Reply with OK."}], [])
+    async with contextlib.AsyncExitStack() as stack:
+        samplers = {}
+        for candidate in candidates:  # a wrong name or key shows now, not after the other models have run
+            progress(f"reaching {candidate.label}", 0)
+            sampler = samplers[candidate.label] = _sampler(candidate, gateway)
+            stack.push_async_callback(sampler.close)
+            await sampler.reply(hello)
+        work = OwnWork(spec, gateway)
+        stack.push_async_callback(work.close)
+        return [
+            await _Run(label, each, work, concurrency, progress).on(tasks) for label, each in samplers.items()
+        ]
+
+
+@dataclass
+class _Run:
+    label: str
+    sampler: Sampler
+    work: OwnWork
+    concurrency: int
+    progress: Progress
+
+    async def on(self, tasks: list[Task]) -> list[Measured]:
+        # Loading weights and starting tools are no part of a model's latency.
+        one_of_each = list({task.environment: task for task in tasks}.values())
+        await self._for_each(_blank(one_of_each), self._attempt, "warming up")
+        results = _blank(tasks)
+        await self._for_each(results, self._attempt, "running")
+        # Only now, since a judge or a reward may share the model's hardware.
+        await self._for_each([each for each in results if not each.group.cause], self._score, "scoring")
+        return results
+
+    async def _attempt(self, measured: Measured) -> None:
+        assignment = Assignment(ticket=measured.group.ticket, task=measured.group.task)
+        started = time.perf_counter()
+        measured.group = await self.work.rolled_out(assignment, _Metered(self.sampler, measured))
+        if not measured.group.cause:
+            measured.seconds = time.perf_counter() - started
+
+    async def _score(self, measured: Measured) -> None:
+        await self.work.score(measured.group)
+
+    async def _for_each(
+        self, results: list[Measured], act: Callable[[Measured], Awaitable[None]], verb: str
+    ) -> None:
+        waiting, done = iter(results), 0
+        outages: list[str] = []
+
+        async def work_through() -> None:
+            nonlocal done
+            for measured in waiting:
+                if len(outages) >= OUTAGES_TO_GIVE_UP:
+                    measured.group.error = outages[-1]
+                    continue
+                try:
+                    await act(measured)
+                    outages.clear()
+                except Unavailable as error:
+                    measured.group.error = str(error)
+                    outages.append(str(error))
+                done += 1
+                self.progress(f"{verb} {self.label}", done)
+
+        self.progress(f"{verb} {self.label}", 0)
+        await all_of(work_through() for _ in range(self.concurrency))
+
+
+def _blank(tasks: list[Task]) -> list[Measured]:
+    return [Measured(Group(ticket=Ticket("eval", n, eval_step=0), task=task)) for n, task in enumerate(tasks)]
+
+
+def _sampler(candidate: Candidate, gateway: GatewayClient | None) -> EndpointSampler:
+    if candidate.base_url:
+        key = os.environ[candidate.api_key_env] if candidate.api_key_env else None
+        return EndpointSampler(candidate.model, candidate.base_url, key)
+    assert gateway
+    return EndpointSampler(candidate.model, f"{gateway.url}/v1", gateway.api_key)
