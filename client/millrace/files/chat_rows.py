@@ -116,7 +116,7 @@ def _call(call: Any, where: str, imitated: bool) -> dict[str, Any]:
                 raise BadInput(f'{where}: the arguments of "{name}" must be a JSON object, or its weight 0')
             text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
             return _without_nulls(call) | {"type": "function", "function": {"name": name, "arguments": text}}
-    raise BadInput(f'{where}: tool_calls must be a list such as [{{"function": {{"name": "..."}}}}]')
+    raise BadInput(f'{where}: tool_calls must be a list of named calls: [{{"function": {{"name": "..."}}}}]')
 
 
 def _text_of(part: Any, where: str) -> str:

@@ -18,6 +18,11 @@ def find_column(wanted: str, columns: Collection[str]) -> str | None:
     """The column of exactly that name, else one that differs only in case and spacing."""
     if wanted in columns:
         return wanted
+    return _by_letters(wanted, tuple(columns))
+
+
+@lru_cache(maxsize=4096)  # each row is asked for several columns that it lacks, and most rows are alike
+def _by_letters(wanted: str, columns: tuple[str, ...]) -> str | None:
     letters = _letters(wanted)
     return next((column for column in columns if _letters(column) == letters), None)
 

@@ -27,12 +27,8 @@ _OTHER_NAMES = {  # what other tools call them
     "cmd": "command",
     "max_steps": "max_turns",
 }
-_SPOKEN_OF = [  # a top-level table, and words by which a rule means it
-    ("data", "data"),
-    ("rewards", "rewards"),
-    ("mcp_servers", "tools"),
-    ("environment", "tools"),
-]
+# Top-level tables, each with the word by which a rule about the whole job means it.
+_SPOKEN_OF = {"data": "data", "rewards": "rewards", "mcp_servers": "tools", "environment": "tools"}
 _KINDS = {
     "integer": "a whole number",
     "number": "a number",
@@ -93,12 +89,20 @@ def _broken_rule(finding: Mapping[str, Any], site: _Site) -> tuple[Key, str]:
     cause, value = str(finding["ctx"]["error"]), finding["input"]
     if finding["loc"][-1:] == ("[key]",):
         return site.key, f'the name "{value}": {cause}'
-    if site.place.member and isinstance(value, list):  # a rule between tables, which quotes the name at fault
-        named = [place for place, each in enumerate(value) if f'"{each.get("name")}"' in cause]
-        return (*site.key, *named[-1:], "name"), cause
-    if not site.key:  # a rule about the whole job is blamed on the first table that it speaks of
-        return tuple(key for key, words in _SPOKEN_OF if key in value and words in cause)[:1], cause
-    return site.key, cause if cause.startswith(site.name) else f"{site.name}: {cause}"
+    if site.place.member and isinstance(value, list):
+        return (*site.key, *_quoted(value, cause), "name"), cause
+    if site.key:
+        return site.key, cause if cause.startswith(site.name) else f"{site.name}: {cause}"
+    # pydantic gives no place for a rule about the whole job, so its words must.
+    if at_fault := _quoted(value.get("environments", []), cause):
+        return ("environments", *at_fault, "rewards"), cause
+    return tuple(key for key, word in _SPOKEN_OF.items() if key in value and word in cause)[:1], cause
+
+
+def _quoted(tables: list[dict[str, Any]], cause: str) -> Key:
+    """The place of the last table whose name the cause quotes."""
+    names = (each.get("name", each.get("type")) for each in tables)
+    return tuple(place for place, name in enumerate(names) if f'"{name}"' in cause)[-1:]
 
 
 def _unknown(name: str, table: Place) -> str:

@@ -47,7 +47,7 @@ class JobSource:
             position = _POSITION.search(str(error))
             line = position[1] if position and position[1] else self._line_of(("no key is called this",))
             cause = _POSITION.sub("", str(error))
-            fix = next((f"; {fix}" for start, fix in _SYNTAX_FIXES.items() if cause.startswith(start)), "")
+            fix = _syntax_fix(cause, "".join(self._lines[int(line) - 1 : int(line)]))
             raise BadInput(
                 f"{self._name} line {line}: not valid TOML ({cause[0].lower()}{cause[1:]}){fix}"
             ) from error
@@ -115,6 +115,14 @@ class JobSource:
                     break
                 found = place
         return found + 1
+
+
+def _syntax_fix(cause: str, line: str) -> str:
+    if line.startswith("```"):
+        return "; remove the lines with ```"
+    if any(character.isspace() and not character.isascii() for character in line):
+        return "; the line has a no-break space, so type its spaces again"
+    return next((f"; {fix}" for start, fix in _SYNTAX_FIXES.items() if cause.startswith(start)), "")
 
 
 def _has(table: Any, key: Key) -> bool:

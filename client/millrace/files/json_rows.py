@@ -58,7 +58,7 @@ def json_rows(lines: Iterator[str], name: str) -> Iterator[tuple[dict[str, Any],
 
 def json_value(text: str, name: str) -> Any:
     """The one value of a file that is not rows."""
-    values = list(islice(_Text(text, name, 1, part="it").values(may_be_array=False), 2))
+    values = list(islice(_Text(text, name, 1, fix="correct it").values(may_be_array=False), 2))
     if len(values) > 1:
         raise BadInput(f"{values[1][1]}: more follows the first JSON value; join the two")
     return values[0][0] if values else None
@@ -99,8 +99,8 @@ def _values(lines: Iterator[str], name: str) -> Iterator[tuple[Any, str]]:
 class _Text:
     """A place in some JSON text, which knows its line."""
 
-    def __init__(self, text: str, name: str, line: int, part: str = "the row") -> None:
-        self._part = part  # what an error asks to have corrected
+    def __init__(self, text: str, name: str, line: int, fix: str = "correct or remove the row") -> None:
+        self._fix = fix
         self._text, self._name, self._line, self._first_line, self._at = text, name, line, line, 0
         self._move(0)
 
@@ -136,9 +136,11 @@ class _Text:
                 json.dumps(value, ensure_ascii=False).encode()
         except json.JSONDecodeError as error:
             cause = error.msg.removesuffix(" at").removesuffix(" starting")
+            fenced = self._text.startswith("```", error.pos)
+            fix = "remove the lines with ```" if fenced else self._fix
             raise BadInput(
                 f"{self._name} line {self._first_line + error.lineno - 1}: not valid JSON at column "
-                f"{error.colno} ({cause[0].lower()}{cause[1:]}); correct or remove {self._part}"
+                f"{error.colno} ({cause[0].lower()}{cause[1:]}); {fix}"
             ) from error
         except UnicodeEncodeError as error:
             half = f"\\u{ord(error.object[error.start]):x}"

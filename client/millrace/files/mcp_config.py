@@ -88,12 +88,13 @@ def _server(entry: dict[str, Any], path: Path) -> McpServer:
 
 def _check_transport(transport: Any) -> None:
     kind = re.sub(r"[\s_-]", "", str(transport or "stdio")).lower()
-    if kind not in _TRANSPORTS:
-        shown = "the older SSE transport" if kind == "sse" else f'the transport "{transport}"'
+    if kind == "sse":
         raise ValueError(
-            f'{shown} is not supported; use its streamable HTTP address (often /mcp) with "type": "http", '
-            'or set "disabled": true'
+            "the older SSE transport is not supported; use the server's streamable HTTP address (often /mcp) "
+            'with "type": "http", or set "disabled": true'
         )
+    if kind not in _TRANSPORTS:
+        raise ValueError(f'the transport "{transport}" is not supported; use "stdio" or "http"')
 
 
 def _ours(value: Any, known: dict[str, str], nested: bool = False) -> Any:

@@ -60,9 +60,7 @@ def read_some_rows(location: str) -> Iterator[Row]:
     """Like `read_rows`, but a file with no rows is an error."""
     rows = read_rows(location)
     if (first := next(rows, None)) is None:
-        raise BadInput(
-            f"{file_name(location)}: no rows; a table needs a header and at least one line below it"
-        )
+        raise BadInput(f"{file_name(location)}: no rows; add some (in a table, below its header)")
     return chain([first], rows)
 
 

@@ -1,5 +1,8 @@
 """A job's tasks: those to train on, those held out, and the demonstrations to imitate."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from millrace.files.columns import find_column
@@ -24,6 +27,19 @@ class TaskSets(NamedTuple):
     notes: list[str]  # worth telling the user, but no reason to stop
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Rows hold no cycles, so searching them for some again and again only slows the reading."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_collector_paused()
 def load_tasks(spec: JobSpec) -> TaskSets:
     """`spec` is as `load_job` gives it, with absolute paths."""
     sets = TaskSets([], [], [], {}, [])

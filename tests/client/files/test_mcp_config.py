@@ -71,6 +71,7 @@ def test_disabled_servers_are_left_out_unchecked(read):
         ({"a": {"command": "b", "args": "c"}}, ': server "a": args must be a list'),
         ({"a": {"command": "b", "env": {"K": "${input:key}"}}}, ': server "a": ${input:key} is asked for by'),
         ({"a": {"disabled": True}}, ": no server is listed and switched on"),
+        ("```json\n{}\n```", " line 1: not valid JSON at column 1 (expecting value); remove the lines with"),
         ("[]", ': no "mcpServers" or "servers" object'),
         ('/*\n*/ {"mcpServers":\n {a}}', " line 3: not valid JSON at column 3"),
         (
