@@ -8,7 +8,7 @@ from collections.abc import Callable
 from itertools import count, zip_longest
 
 from millrace_schemas.errors import BadInput, MillraceError
-from millrace_schemas.messages import Tool
+from millrace_schemas.messages import Message, Tool
 from millrace_schemas.replies import Prompt, Sampler
 from millrace_services.waiting import cancel_all
 
@@ -24,6 +24,21 @@ STYLES = (
     "Each is casual, as typed in a hurry.",
     "Each takes several steps, or another of the tools as well.",
 )
+INSTRUCTION = (
+    "You write realistic requests that a person might type to an assistant that has tools. Write as that "
+    "person, in everyday words, with concrete details, and never name a tool. Answer in JSON."
+)
+# Without these, a small model answers as the assistant, or writes scraps of JSON.
+EXAMPLES = {
+    "Tool: get_forecast. Gives the weather forecast for a city.": (
+        "Will it rain in Lisbon on Saturday?",
+        "I'm cycling to work in Leeds tomorrow, so tell me how windy it gets.",
+    ),
+    "Tool: cancel_order. Cancels an order that has not been shipped.": (
+        "Please cancel order 48213, I picked the wrong size.",
+        "Can you stop the kettle that I bought this morning from being sent?",
+    ),
+}
 
 
 class TaskWriter:
@@ -81,15 +96,12 @@ class TaskWriter:
             for key, schema in (function["parameters"].get("properties") or {}).items()
         ]
         lines = [
-            f"An assistant has the tool {function['name']}: {function['description'][:LONGEST_DESCRIPTION]}",
-            inputs and f"Its inputs: {', '.join(inputs)[:LONGEST_DESCRIPTION]}",
-            others and f"Its other tools: {', '.join(others[:OTHER_TOOLS])}",
+            f"Tool: {function['name']}. {function['description'][:LONGEST_DESCRIPTION]}",
+            inputs and f"It needs: {', '.join(inputs)[:LONGEST_DESCRIPTION]}",
+            others and f"Other tools: {', '.join(others[:OTHER_TOOLS])}",
             so_far and "Already written, so think of different ones:",
             *(f"- {text}" for text in so_far[-RECALLED_TASKS:]),
-            f"\nWrite {asked} realistic message{'s' * (asked > 1)} that a person might send to this "
-            f"assistant, asking for something that needs {function['name']}. Use everyday words and give "
-            f"concrete details. Do not name the tool. {STYLES[style % len(STYLES)]}",
-            'Answer in JSON: {"messages": ["..."]}',
+            _order(asked, STYLES[style % len(STYLES)]),
         ]
         return "\n".join(line for line in lines if line)
 
@@ -98,16 +110,16 @@ class TaskWriter:
         schema = {
             "type": "object",
             "properties": {
-                "messages": {"type": "array", "items": text, "minItems": asked, "maxItems": asked}
+                "requests": {"type": "array", "items": text, "minItems": asked, "maxItems": asked}
             },
-            "required": ["messages"],
+            "required": ["requests"],
             "additionalProperties": False,
         }
         prompt = Prompt(
-            messages=[{"role": "user", "content": request}],
+            messages=[*_examples(), {"role": "user", "content": request}],
             schema=schema if self._takes_schema else None,
             max_tokens=2000,  # room for reasoning
-            temperature=0.9,
+            temperature=0.7,
         )
         try:
             [reply] = await self._model.reply(prompt)
@@ -126,6 +138,28 @@ def tasks_in(reply: str) -> list[str]:
         if start.start() >= end:
             with contextlib.suppress(ValueError, RecursionError):
                 texts, end = json.JSONDecoder().raw_decode(answer, start.start())
-    # One of the longest length was cut off by the schema.
-    whole = [" ".join(each.split()) for each in texts if isinstance(each, str) and len(each) < LONGEST_TASK]
-    return [each for each in whole if len(each) >= SHORTEST_TASK and not re.search("[\ud800-\udfff]", each)]
+    return [" ".join(each.split()) for each in texts if isinstance(each, str) and _is_usable(each.strip())]
+
+
+def _is_usable(text: str) -> bool:
+    """Not cut off by the schema's limit, copied, a scrap of JSON, or left with a [placeholder]."""
+    return (
+        SHORTEST_TASK <= len(text) < LONGEST_TASK - 1
+        and text[0] not in ",:;.]}"
+        and not re.search(r"\[[A-Za-z ]+\]|[\]}]{3}|[\ud800-\udfff]", text)
+        and not any(text in requests for requests in EXAMPLES.values())
+    )
+
+
+def _examples() -> list[Message]:
+    messages = [{"role": "system", "content": INSTRUCTION}]
+    for tool, requests in EXAMPLES.items():
+        messages += [
+            {"role": "user", "content": f"{tool}\n{_order(len(requests))}"},
+            {"role": "assistant", "content": json.dumps({"requests": requests})},
+        ]
+    return messages
+
+
+def _order(asked: int, style: str = "") -> str:
+    return f"Write {asked} request{'s' * (asked > 1)} for this tool. {style}".rstrip()

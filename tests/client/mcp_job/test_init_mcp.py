@@ -26,7 +26,7 @@ TOOL = {"type": "function", "function": {"name": "find", "description": "", "par
 
 
 def listing(*texts):
-    return json.dumps({"messages": texts})
+    return json.dumps({"requests": texts})
 
 
 class Endpoint(ThreadingHTTPServer):
@@ -218,7 +218,8 @@ def test_job_is_valid_toml_whatever_the_text(texts):
         (f"<think>{listing('Only a first draft')}</think>['no']", []),
         (f"{listing('Only a first draft')} or {listing('Find me a book')}", ["Find me a book"]),
         (listing(" Find me\na book ", "...", 7, "x" * 300, "half a pair \ud800"), ["Find me a book"]),
-        ('{"messages": ["Cut off in the mid', []),
+        (listing(",0, 3, {message:", "Find books on [subject].", "Will it rain in Lisbon on Saturday?"), []),
+        ('{"requests": ["Cut off in the mid', []),
     ],
 )
 def test_tasks_are_found_in_odd_replies(reply, expected):
@@ -229,7 +230,7 @@ async def test_repeats_and_junk_are_asked_again_but_not_for_ever(endpoint, write
     endpoint.replies = [listing("Find me a book", "find me a BOOK!"), None, "No.", listing("Any new poetry?")]
     assert await write(3) == [("Find me a book", "find"), ("Any new poetry?", "find")]
     assert len(endpoint.requests) == 4 + FRUITLESS_CALLS
-    assert "- Find me a book" in endpoint.requests[-1]["messages"][0]["content"]
+    assert "- Find me a book" in endpoint.requests[-1]["messages"][-1]["content"]
 
 
 async def test_tool_without_any_task_fails_with_the_last_reply(endpoint, write):
