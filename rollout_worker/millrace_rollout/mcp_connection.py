@@ -220,7 +220,8 @@ class _StderrTail:
 
 
 def _process(spec: McpServer, variables: Variables) -> StdioServerParameters:
-    if spec.cwd and not Path(spec.cwd).is_dir():
+    cwd = variables.expand(spec.cwd) if spec.cwd else None
+    if cwd and not Path(cwd).is_dir():
         raise BadInput(f'its cwd "{spec.cwd}" is not a folder')
     command = [variables.expand(each) for each in (spec.command or "", *spec.args)]
     if command[0] in ("python", "python3"):
@@ -228,7 +229,7 @@ def _process(spec: McpServer, variables: Variables) -> StdioServerParameters:
     if sys.platform != "win32":  # there the SDK's job object does the launcher's work
         command = [sys.executable, "-I", "-S", str(_LAUNCHER), str(os.getpid()), *command]
     return StdioServerParameters(
-        command=command[0], args=command[1:], env=variables.expand_values(spec.env), cwd=spec.cwd
+        command=command[0], args=command[1:], env=variables.expand_values(spec.env), cwd=cwd
     )
 
 

@@ -169,7 +169,8 @@ async def test_a_server_that_never_answers_is_given_up(toolbox, monkeypatch):
 
 async def test_a_failed_start_is_remembered_for_a_while(toolbox, monkeypatch, tmp_path):
     monkeypatch.setattr(mcp_supervision, "FAILURE_MEMORY_SECONDS", 600)
-    box = toolbox(mail=python("-c", "open('starts', 'a').write('x')", cwd=str(tmp_path)))
+    box = toolbox(mail=python("-c", "open('starts', 'a').write('x')", cwd="${FOLDER}"))
+    monkeypatch.setenv("FOLDER", str(tmp_path))
     for _ in range(2):
         outcomes = await asyncio.gather(*(box.tools() for _ in range(100)), return_exceptions=True)
         assert all(isinstance(each, BadInput) for each in outcomes)
