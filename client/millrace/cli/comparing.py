@@ -96,7 +96,7 @@ def _progress(tasks: int) -> Iterator["Progress"]:
 
     console = Console(stderr=True)
     if not console.is_terminal:
-        yield lambda doing, done: done or say(doing)
+        yield lambda doing, done: None if done else say(doing)
         return
     with console.status("") as status:
         yield lambda doing, done: status.update(Text(printable(doing + f"  {done}/{tasks}" * bool(done))))
