@@ -1,10 +1,16 @@
 """Random-weight models of real architectures. They prove plumbing and arithmetic, never learning."""
 
+import json
+import random
+
 import torch
 from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from millrace_services.chat import ChatFormat
+
+TEACHING_STEPS = 300
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -33,7 +39,7 @@ FAMILIES = {
 }
 
 
-def save_tiny_model(folder, family="llama"):
+def save_tiny_model(folder, family="llama", **changes):
     vocabulary = ["<|im_start|>", "<|im_end|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = Tokenizer(models.BPE({token: number for number, token in enumerate(vocabulary)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -43,9 +49,36 @@ def save_tiny_model(folder, family="llama"):
     fast.save_pretrained(folder)
     torch.manual_seed(0)
     ids = {"vocab_size": len(vocabulary), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
-    AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **FAMILIES[family], **ids)).save_pretrained(
-        folder
-    )
+    AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(family, **FAMILIES[family] | changes, **ids)
+    ).save_pretrained(folder)
+    return str(folder)
+
+
+def save_tool_caller(folder):
+    """A tiny model taught one habit: to call `shout` on a random letter, and then to say a few more."""
+    chat = ChatFormat(save_tiny_model(folder, initializer_range=0.02, max_position_embeddings=1024))
+    model, choose = AutoModelForCausalLM.from_pretrained(folder), random.Random(0)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+    tools = [{"type": "function", "function": {"name": "shout", "parameters": {"type": "object"}}}]
+    for _ in range(TEACHING_STEPS):
+        letter, word = choose.choice("abcd"), "".join(choose.choices("ab12", k=3))
+        function = {"name": "shout", "arguments": json.dumps({"text": letter})}
+        messages = [
+            {"role": "user", "content": f"task {choose.randrange(40)}"},
+            {"role": "assistant", "tool_calls": [{"id": "x", "type": "function", "function": function}]},
+            {"role": "tool", "tool_call_id": "x", "content": letter.upper()},
+        ]
+        last = chat.demonstration(messages, tools, {"role": "assistant", "content": word})
+        first = chat.demonstration(messages[:1], tools, messages[1])
+        ids = torch.tensor([last.prompt_ids + last.sampled_ids])
+        labels = ids.clone()
+        labels[0, : len(first.prompt_ids)] = -100
+        model(input_ids=ids, labels=labels).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+        optimizer.zero_grad()
+    model.save_pretrained(folder)
     return str(folder)
 
 

@@ -1,4 +1,4 @@
-"""A made-up company's mailbox. Each message settles one thing about one project, and names a wrong value too."""
+"""A made-up company's mailbox. Each message settles one thing about a project, and names a wrong value."""
 
 import mailbox
 import random
@@ -10,14 +10,15 @@ from typing import NamedTuple
 
 MESSAGES_A_PROJECT = 4
 PROJECTS = """
-Acorn Alder Amber Anchor Anvil Apex Arrow Aspen Atlas Aurora Badger Bamboo Basalt Beacon Birch Bison Blizzard
-Boulder Bramble Breeze Bronze Cactus Canyon Cedar Cinder Citrus Clover Cobalt Comet Compass Condor Copper Coral
-Cosmos Coyote Crane Crater Cricket Crystal Cypress Delta Dolphin Dune Eagle Echo Eclipse Elm Ember Falcon Fern
-Finch Fjord Flint Fox Galaxy Garnet Gecko Geyser Glacier Granite Harbor Hawk Hazel Heron Horizon Iris Ivory Jade
-Jaguar Juniper Kelp Kestrel Lagoon Lantern Laurel Lemur Lotus Lynx Magnet Mango Maple Marble Meadow Mercury Meteor
-Mirage Monsoon Moss Nebula Nectar Nickel Nova Oasis Olive Onyx Opal Orbit Orchid Osprey Otter Panda Pebble Pelican
-Pepper Phoenix Pine Prairie Prism Puma Quartz Raven Reef Ripple Saffron Sequoia Sierra Sparrow Spruce Summit Thistle
-Thunder Tiger Topaz Tulip Tundra Velvet Violet Walnut Walrus Willow Wren Zebra Zenith Zinc
+Acorn Alder Amber Anchor Anvil Apex Arrow Aspen Atlas Aurora Badger Bamboo Basalt Beacon Birch Bison
+Blizzard Boulder Bramble Breeze Bronze Cactus Canyon Cedar Cinder Citrus Clover Cobalt Comet Compass Condor
+Copper Coral Cosmos Coyote Crane Crater Cricket Crystal Cypress Delta Dolphin Dune Eagle Echo Eclipse Elm
+Ember Falcon Fern Finch Fjord Flint Fox Galaxy Garnet Gecko Geyser Glacier Granite Harbor Hawk Hazel Heron
+Horizon Iris Ivory Jade Jaguar Juniper Kelp Kestrel Lagoon Lantern Laurel Lemur Lotus Lynx Magnet Mango
+Maple Marble Meadow Mercury Meteor Mirage Monsoon Moss Nebula Nectar Nickel Nova Oasis Olive Onyx Opal Orbit
+Orchid Osprey Otter Panda Pebble Pelican Pepper Phoenix Pine Prairie Prism Puma Quartz Raven Reef Ripple
+Saffron Sequoia Sierra Sparrow Spruce Summit Thistle Thunder Tiger Topaz Tulip Tundra Velvet Violet Walnut
+Walrus Willow Wren Zebra Zenith Zinc
 """.split()  # noqa: SIM905
 PEOPLE = ["Amara", "Boris", "Chen", "Dana", "Elif", "Farid", "Greta", "Hugo", "Ines", "Jonas", "Kofi", "Lena"]
 CITIES = [

@@ -1,4 +1,4 @@
-"""Orders the outcomes: malformed, then wrong, then "I don't know", then right, a little more in fewer turns."""
+"""Orders the outcomes: malformed, then wrong, then "I don't know", then right, with a bonus for few turns."""
 
 import re
 from typing import Any

@@ -10,7 +10,7 @@ PERIOD = 1000
 
 
 class Mixer:
-    """Environments take turns as their weights say. Each goes through its tasks in a new order every epoch."""
+    """Environments take turns by weight. Each goes through its tasks in a new order every epoch."""
 
     def __init__(self, tasks: Mapping[str, Sequence[int]], weights: Mapping[str, float], seed: int) -> None:
         self._tasks, self._seed = tasks, seed

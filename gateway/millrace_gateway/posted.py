@@ -1,4 +1,4 @@
-"""Groups that a user's own loop rolled out and scored: each batch is stored, counted, and becomes one step."""
+"""Groups that a user's own loop made: each batch is stored, counted, and becomes one step."""
 
 import math
 

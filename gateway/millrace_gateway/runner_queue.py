@@ -1,4 +1,4 @@
-"""A job's queue as runners see it over HTTP. The receipt is the broker's own, so any gateway can take it back."""
+"""A job's queue as runners see it over HTTP. A receipt is the broker's own, so any gateway takes it."""
 
 import contextlib
 import re

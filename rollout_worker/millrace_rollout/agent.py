@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 
 class Agent:
-    """Holds an environment's servers and processes for all its attempts. A fault in them costs one attempt."""
+    """Holds an environment's servers and processes for all its attempts. A fault costs one attempt."""
 
     def __init__(self, spec: EnvironmentSpec) -> None:
         self._spec = spec

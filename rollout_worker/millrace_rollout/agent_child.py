@@ -1,6 +1,7 @@
-"""The program in the process of an environment class or a rollout function. It serves many attempts at once."""
+"""The program in the process of an environment class or a rollout function. It serves many attempts."""
 
 import asyncio
+import importlib
 import inspect
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -43,6 +44,8 @@ class AgentCode:
             self._inspect_class(f"{path}: {name}")
         elif len(Signature(self._code).required(but=())) > 2 or not is_async(inspect.unwrap(self._code)):
             raise BadInput(f"{path}: write {name} as `async def {name}(client, task)`")
+        else:
+            importlib.import_module("openai.resources.chat")  # takes seconds, which no attempt should pay
 
     async def answer(self, request: Request) -> Outcome:
         if isinstance(request, Run):

@@ -11,6 +11,7 @@ from aiohttp import web
 from pydantic import ConfigDict, ValidationError
 
 from millrace_rollout.recording import Recording
+from millrace_rollout.responses_api import responses
 from millrace_schemas.chat_answers import completion_body, completion_stream, error_body
 from millrace_schemas.chat_api import ChatRequest
 from millrace_schemas.errors import BadInput, describe
@@ -38,6 +39,7 @@ async def chat_completions(body: dict[str, Any], sampler: Sampler) -> dict[str, 
 # Each gives a JSON body, or the bytes of an event stream.
 ROUTES: dict[str, Callable[[dict[str, Any], Sampler], Awaitable[dict[str, Any] | bytes]]] = {
     "/v1/chat/completions": chat_completions,
+    "/v1/responses": responses,
 }
 
 

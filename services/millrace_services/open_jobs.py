@@ -37,7 +37,7 @@ class OpenJobs(Generic[T]):
         self._jobs: dict[str, _Open[T]] = {}
 
     async def run(self, id: str, work: Callable[[Job, T], Coroutine[Any, Any, None]]) -> None:
-        """Drops the work if the job is not running, or stops meanwhile: the scheduler would issue it again."""
+        """Drops the work if the job is not running, or stops meanwhile: a resumed job issues it again."""
         job = await self._stage.state.jobs.get(id)
         if job is None or not job.active:
             return

@@ -30,7 +30,8 @@ async def test_openai_client_chats_with_any_version(deployment):
         parts = [
             {"role": "user", "content": [{"type": "text", "text": "hel"}, {"type": "text", "text": "lo"}]}
         ]
-        first, second = await ask(n=3, seed=1), await ask(messages=parts, n=3, seed=1)
+        lines = [{"role": "user", "content": "hel\nlo"}]
+        first, second = await ask(messages=lines, n=3, seed=1), await ask(messages=parts, n=3, seed=1)
         assert (len(first.choices), first.choices) == (3, second.choices)
         form = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"enum": ["yes", "no"]}}}
         assert json.loads((await ask(response_format=form, max_tokens=None)).choices[0].message.content) in (

@@ -6,15 +6,19 @@ import psutil
 import pytest
 
 from millrace_judge import main
+from millrace_judge.panel import Panels
+from millrace_schemas.errors import MillraceError
 from millrace_schemas.job import Job
 from millrace_schemas.job_spec import DataSpec, JobSpec
+from millrace_services import open_jobs
+from millrace_services import worker as worker_loop
 from millrace_services.bus import EVALUATED, GROUPS, SCORED
 from tests.judge_worker.groups import group_of, rewards_of
 
 
 @pytest.fixture
 async def worker(connect, monkeypatch):
-    monkeypatch.setattr(main, "SWEEP_SECONDS", 0.05)
+    monkeypatch.setattr(open_jobs, "SWEEP_SECONDS", 0.05)
     stage = await connect("judge")
     serving = asyncio.create_task(main.serve(stage))
     yield
@@ -92,9 +96,14 @@ async def test_cancelling_a_job_stops_its_running_rewards(worker, stage, python_
         await asyncio.sleep(0.02)
 
 
-async def test_a_group_that_is_given_up_goes_on_with_the_cause(stage, python_reward):
+async def test_a_group_that_is_given_up_goes_on_with_the_cause(worker, stage, python_reward, monkeypatch):
+    async def fail(*_):
+        raise MillraceError("it kept failing")
+
+    monkeypatch.setattr(Panels, "score", fail)
+    monkeypatch.setattr(worker_loop, "MAX_DELIVERIES", 1)
     await add_job(stage, python_reward("def score(completion): return 1"))
-    await main.JudgeWorker(stage).give_up(group_of("1"), "it kept failing")
+    await send(stage, group_of("1"))
     assert [each.error for each in await results(stage, SCORED)] == ["it kept failing"]
 
 

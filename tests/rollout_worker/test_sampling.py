@@ -2,12 +2,15 @@ import pytest
 import torch
 
 from millrace_inference.main import serve
-from millrace_rollout.sampling import sample_attempts, trajectory_of
-from millrace_schemas.completions import CompletionChoice, Logprobs, Sampling
+from millrace_rollout.agent import single_replies
+from millrace_rollout.plan import Plan
+from millrace_schemas.completions import CompletionChoice, Logprobs
 from millrace_schemas.job_spec import TrainSpec
-from millrace_schemas.messages import Assignment, Policy, Task, Ticket
+from millrace_schemas.messages import Policy, Task, Ticket
+from millrace_schemas.replies import Prompt
 from millrace_services.chat import ChatFormat
 from millrace_services.inference_client import InferenceClient
+from millrace_services.served_sampler import ServedSampler, reply_of
 from tests.pipeline import running
 from tests.tiny_models import reference_logprobs, reference_model
 
@@ -18,8 +21,8 @@ async def attempts(connect, tiny_model):
 
     def attempts(text, eval_step=None, **train):
         task = Task(messages=[{"role": "user", "content": text}], origin="train.csv line 7")
-        assignment = Assignment(ticket=Ticket("job-1", 0, eval_step), task=task)
-        return sample_attempts(inference, Policy(tiny_model()), assignment, TrainSpec(**train))
+        plan = Plan.for_ticket(Ticket("job-1", 0, eval_step), TrainSpec(**train))
+        return single_replies(task, ServedSampler(inference, Policy(tiny_model())), plan)
 
     async with running(serve(await connect("inference", engine_dtype="float32"))):
         yield attempts
@@ -55,8 +58,8 @@ async def test_conversation_that_outgrows_the_context_is_truncated(attempts):
 
 
 @pytest.mark.parametrize("logprob", [None, float("nan"), float("-inf")])
-def test_attempt_with_a_bad_log_probability_is_left_out(logprob):
+def test_attempt_with_a_bad_log_probability_is_left_out(logprob, tiny_model):
     logprobs = Logprobs(["a", "b"], [-1.0, logprob])
     choice = CompletionChoice(index=0, text="ab", finish_reason="stop", token_ids=[3, 4], logprobs=logprobs)
-    trajectory = trajectory_of(choice, [1], Sampling())
-    assert (trajectory.turns, "log-probability" in trajectory.error) == ([], True)
+    reply = reply_of(ChatFormat(tiny_model()), Prompt(messages=[{}]), [1], [], choice)
+    assert (reply.turn, "log-probability" in reply.error) == (None, True)

@@ -17,8 +17,8 @@ from tests.pipeline import REWARD
 class User:
     """Someone at a shell, with a home of their own."""
 
-    def __init__(self, folder):
-        self.folder, self.home = folder, folder / "home"
+    def __init__(self, folder, python=sys.executable):
+        self.folder, self.home, self.python = folder, folder / "home", python
         nats_folder = os.path.dirname(find_nats_server(Settings.from_env().home_path))  # noqa: PTH120
         self.environment = {
             name: value for name, value in os.environ.items() if not name.startswith("MILLRACE_")
@@ -30,7 +30,7 @@ class User:
         }
 
     def start(self, *arguments):
-        command = [sys.executable, "-m", "millrace", *map(str, arguments)]
+        command = [self.python, "-m", "millrace", *map(str, arguments)]
         pipes = {
             "stdin": subprocess.DEVNULL,
             "stdout": subprocess.PIPE,
@@ -91,11 +91,14 @@ class User:
             each for each in everyone if (each.info["environ"] or {}).get("MILLRACE_HOME") == str(self.home)
         ]
 
+    def stop_everything(self):
+        for process in self.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+
 
 @pytest.fixture
 def user(tmp_path):
     user = User(tmp_path)
     yield user
-    for process in user.processes():
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()
+    user.stop_everything()

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from millrace import __version__
-from millrace.cli import chat, jobs, keys, models, operating, running, scaffold, training
+from millrace.cli import chat, comparing, jobs, keys, models, operating, running, scaffold, training
 from millrace.cli.output import as_json, result, say
 from millrace_schemas.errors import BadInput, MillraceError
 
@@ -31,6 +31,7 @@ for command in (
     operating.status,
 ):
     app.command()(command)
+app.command("eval")(comparing.eval_command)
 for name, group in {"data": training.data, "jobs": jobs.app, "models": models.app, "keys": keys.app}.items():
     app.add_typer(group, name=name)
 

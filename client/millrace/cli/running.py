@@ -61,9 +61,7 @@ def leave_runner_behind(job: dict[str, Any]) -> None:
     if job_file := _job_file(job):
         home = Home(Settings.from_env().home_path)
         process = spawn(home, ["runner", str(job_file), "--job", job["id"]])
-        say(
-            f"A runner (process {process.pid}) stays on this machine until the job ends; its log is {home.log}"
-        )
+        say(f"A runner (process {process.pid}) stays here until the job ends; its log is {home.log}")
 
 
 def _runner(gateway: "GatewayClient", job: str, job_file: Path) -> "Runner":

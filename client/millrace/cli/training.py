@@ -24,6 +24,7 @@ def check(job_file: JobFile) -> None:
     spec, tasks = load_checked(job_file)
     first = tasks.train[0]
     prompt = "\n".join(f"  {each['role']}: {each.get('content') or ''}"[:600] for each in first.messages)
+    prompt = prompt or "  what your code sends"
     summary = {
         "spec": spec.model_dump(),
         "train": len(tasks.train),
@@ -33,7 +34,7 @@ def check(job_file: JobFile) -> None:
     }
     result(
         summary,
-        f"{job_file} is valid: {_counts(tasks)}.\nThe model will see ({first.origin}):\n{prompt or '  what your code sends'}",
+        f"{job_file} is valid: {_counts(tasks)}.\nThe model will see ({first.origin}):\n{prompt}",
     )
 
 

@@ -36,7 +36,7 @@ def read_mcp_config(path: Path) -> dict[str, McpServer]:
         if entry.get("disabled") in (True, "true") or entry.get("enabled") in (False, "false"):
             continue
         try:
-            servers[_free_name(typed, servers)] = _server(entry, path)
+            servers[free_name(typed, servers)] = _server(entry, path)
         except ValidationError as error:
             raise BadInput(f"{where}: {explain(error, Place(McpServer.model_json_schema()))[1]}") from error
         except ValueError as error:
@@ -63,7 +63,7 @@ def _entries(config: Any, name: str) -> dict[str, Any]:
     raise BadInput(f'{name}: no "mcpServers" or "servers" object; write it as {_EXAMPLE}')
 
 
-def _free_name(typed: str, taken: dict[str, McpServer]) -> str:
+def free_name(typed: str, taken: dict[str, McpServer]) -> str:
     plain = name = re.sub(r"[^A-Za-z0-9_.-]+", "-", typed).strip("_.-")[:60] or "server"
     count = 1
     while name in taken:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from millrace.files.mcp_config import _free_name, read_mcp_config
+from millrace.files.mcp_config import free_name, read_mcp_config
 from millrace_schemas.agent_spec import McpServer
 from millrace_schemas.errors import BadInput
 
@@ -29,7 +29,7 @@ def parse_servers(sources: Sequence[str], headers: Sequence[str]) -> dict[str, M
         except ValueError as error:
             raise BadInput(f"--mcp {number}: {error}") from None
         for name, server in found.items():
-            servers[_free_name(name, servers)] = server
+            servers[free_name(name, servers)] = server
     return servers
 
 

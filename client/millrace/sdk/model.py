@@ -95,7 +95,7 @@ class Model:
         rollout: Rollout | None = None,
         score: Callable[[Group], Awaitable[object]] | None = None,
     ) -> EvaluationView:
-        """One greedy attempt at each task. `score`, such as `ruler`, gives the rewards that `rollout` does not.
+        """One greedy attempt at each task. `score`, such as `ruler`, scores what `rollout` does not.
 
         The result goes on the job's record, so that the best version is kept.
         """
@@ -155,9 +155,8 @@ class Model:
             if job.status == "paused":
                 raise _stopped(job)
             if time.monotonic() > deadline:
-                raise Unavailable(
-                    f"after {seconds:g} s, job {job.id} still waits for {job.waiting_for or 'the learner'}"
-                )
+                awaited = job.waiting_for or "the learner"
+                raise Unavailable(f"after {seconds:g} s, job {job.id} still waits for {awaited}")
             await asyncio.sleep(pause := min(0.5, 1.1 * pause))
         return job
 

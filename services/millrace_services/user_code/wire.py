@@ -1,4 +1,4 @@
-"""What passes between a stage and a process of the user's code: MessagePack, each message after its length."""
+"""What passes to and from a process of the user's code: MessagePack, each message after its length."""
 
 import msgspec
 from msgspec import Raw, Struct

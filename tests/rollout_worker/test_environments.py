@@ -1,0 +1,163 @@
+import sys
+
+import pytest
+
+from millrace_rollout.agent_program import agent_program
+from millrace_schemas.errors import BadInput, Unavailable
+from millrace_schemas.messages import Task
+from millrace_schemas.replies import ContextFull
+from millrace_services.user_code.process import check_program
+from tests.rollout_worker.agents import TASK, Scripted, calling, environment_spec, own_rewards, plan
+
+GUESSING = """
+    import sqlite3
+    class Env:
+        {kind} setup(self, goal):
+            self.goal, self.steps, self.db = goal, 0, sqlite3.connect(":memory:")
+            return "guess"
+        {kind} step(self, action):
+            self.db.execute("select 1")
+            self.steps += 1
+            done = action["content"] == self.goal
+            return dict(observation=None if done else dict(tries=self.steps), reward=1 if done else -0.25,
+                        done=done, info=dict(steps=self.steps, reason="found"))
+        {kind} close(self):
+            open("closed", "a").write("x")
+"""
+SERVER = """
+import asyncio, os
+from mcp.server import MCPServer
+server = MCPServer("s")
+@server.tool()
+async def act(how: str) -> str:
+    if how == "hang":
+        await asyncio.sleep(999)
+    if how == "die":
+        os._exit(1)
+    return "x" * 10**7 if how == "flood" else how.upper()
+server.run()
+"""
+
+
+@pytest.mark.parametrize("kind", ["def", "async def"])
+async def test_each_attempt_has_a_fresh_environment_whose_rewards_add_up(agent, kind, tmp_path):
+    model = Scripted("a", "b")
+    attempts = await agent(GUESSING.format(kind=kind)).attempts(TASK, model, plan(3))
+    assert own_rewards(attempts) == [0.75] * 3
+    assert [each["content"] for each in attempts[0].messages] == ["guess", "a", '{"tries": 1}', "b"]
+    assert (attempts[0].metrics, attempts[0].reasons) == ({"steps": 2}, {"environment": "found"})
+    assert len({prompt.seed for prompt in model.prompts}) == 6
+    assert (tmp_path / "closed").read_text() == "xxx"
+
+
+@pytest.mark.parametrize(
+    ("kind", "fault", "cause"),
+    [
+        ("def", "1 / 0", 'code.py", line 5, in step'),
+        ("async def", "sys.exit(3)", "SystemExit: 3"),
+        ("def", "os._exit(3)", "exited (3)"),
+        ("def", "time.sleep(999)", "did not return in 1 s"),
+        ("async def", "time.sleep(999)", "did not return in 1 s"),
+        ("def", "'x' * 10**7", "return a dict with observation"),
+        ("def", "dict(reward=float('nan'), done=True)", "not a finite number"),
+        ("def", "dict(done=True)", "gave this attempt no reward"),
+    ],
+)
+async def test_a_fault_in_step_costs_one_attempt(agent, kind, fault, cause):
+    source = f"""
+        import os, sys, time
+        class Env:
+            {kind} step(self, action):
+                return {fault} if action["content"] == "bad" else dict(reward=1, done=True)
+    """
+
+    class OneIsBad(Scripted):
+        async def reply(self, prompt):
+            self.replies = ["bad" if prompt.seed == plan().part(1).part(0).seed else "fine"]
+            return await super().reply(prompt)
+
+    faulty = agent(source, timeout=1.0)
+    attempts = await faulty.attempts(TASK, OneIsBad(), plan(3))
+    assert own_rewards(attempts) == [1, None, 1]
+    assert cause in attempts[1].error and len(attempts[1].error) < 5000
+    assert own_rewards(await faulty.attempts(TASK, Scripted("fine"), plan(2))) == [1, 1]
+
+
+async def test_a_huge_observation_is_cut_and_endless_attempts_rank_last(agent):
+    source = """
+        class Env:
+            def step(self, action):
+                won = action["content"] == "win"
+                return dict(observation="x" * 10**7, reward=2 if won else None, done=won)
+    """
+    endless = agent(source, max_turns=2, max_result_characters=100)
+    attempts = await endless.attempts(TASK, Scripted("a", first="win"), plan(2))
+    assert sorted((each.finish, each.parts["environment"]) for each in attempts) == [
+        ("stop", 2),
+        ("turns", 0),
+    ]
+    assert max(len(message["content"]) for each in attempts for message in each.messages) < 120
+
+
+async def test_a_conversation_that_outgrows_the_context_is_truncated_and_keeps_its_turns(agent):
+    guessing = agent(GUESSING.format(kind="def"))
+    [attempt] = await guessing.attempts(TASK, Scripted("a", ContextFull("full")), plan())
+    assert (attempt.finish, len(attempt.turns), own_rewards([attempt])) == ("truncated", 1, [-0.25])
+
+
+async def test_an_outage_of_ours_is_raised_and_not_blamed_on_the_attempt(agent):
+    with pytest.raises(Unavailable):
+        await agent(GUESSING.format(kind="def")).attempts(TASK, Scripted(Unavailable("down")), plan(2))
+
+
+async def test_an_environments_own_tools_reach_step_and_malformed_calls_do_not(agent):
+    source = """
+        class Env:
+            tools = [{"name": "buy", "parameters": {"type": "object"}}]
+            def step(self, action):
+                calls = action.get("tool_calls") or []
+                return dict(observation=f"{len(calls)} bought", reward=len(calls), done=not calls)
+    """
+    model = Scripted(calling(("buy", "{broken"), ("buy", {}), ("sell", {})), "bye")
+    [attempt] = await agent(source).attempts(TASK, model, plan())
+    results = [(each["tool_call_id"], each["content"][:24]) for each in attempt.messages[1:4]]
+    assert results == [
+        ("call0", "Error: the call is malfo"),
+        ("call1", "1 bought"),
+        ("call2", "Error: there is no such "),
+    ]
+    assert (own_rewards([attempt]), model.prompts[0].tools[0]["function"]["name"]) == ([1], "buy")
+
+
+async def test_a_task_with_nothing_to_answer_says_so(agent):
+    silent = agent("class Env:\n    def step(self, action): ...")
+    [attempt] = await silent.attempts(Task(messages=[], fields={"a": 1}), Scripted("a"), plan())
+    assert "return one from setup" in attempt.error
+
+
+async def test_mcp_tools_that_hang_die_or_flood_answer_their_own_attempt_only(agent, tmp_path):
+    (tmp_path / "server.py").write_text(SERVER)
+    server = {"command": sys.executable, "args": [str(tmp_path / "server.py")], "timeout": 3.0}
+    tools, results = agent(mcp_servers={"s": server}), {}
+    for how in ("hang", "flood", "die"):
+        model = Scripted(calling(("act", {"how": "fine"})), "done", first=calling(("act", {"how": how})))
+        attempts = await tools.attempts(TASK, model, plan(3))
+        assert {(each.completion, each.error, len(each.turns)) for each in attempts} == {("done", None, 2)}
+        [results[how]] = [text for each in attempts if (text := each.messages[1]["content"]) != "FINE"]
+    assert results["hang"].startswith("Error") and results["die"].startswith("Error")
+    assert 8000 <= len(results["flood"]) < 8020
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("class Env: ...", "needs a method `step"),
+        ("class Env:\n def __init__(self, goal): ...\n def step(self, a): ...", 'take "goal" in `setup`'),
+        ("class Env:\n def setup(self, menu): ...\n def step(self, a): ...", 'line 2: Env needs "menu"'),
+        ("def run(client, task): ...", r"write run as `async def run\(client, task\)`"),
+    ],
+)
+async def test_the_check_names_what_is_wrong(tmp_path, source, cause, monkeypatch):
+    monkeypatch.setattr("millrace_services.user_code.process.CHECK_SECONDS", 60)
+    with pytest.raises(BadInput, match=cause):
+        await check_program(agent_program(environment_spec(tmp_path, source)), {"goal"})

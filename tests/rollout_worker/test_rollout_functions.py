@@ -1,0 +1,99 @@
+import asyncio
+
+import pytest
+
+from millrace_schemas.errors import Unavailable
+from millrace_schemas.replies import ContextFull
+from tests.rollout_worker.agents import TASK, Scripted, calling, own_rewards, plan
+
+# One file for all cases, since its process takes seconds to import openai.
+SOURCE = """
+    import asyncio, os, time
+
+    async def run(client, task):
+        async def ask(messages=task.messages, **options):
+            reply = await client.chat.completions.create(model="any", messages=messages, **options)
+            return reply.choices[0].message
+
+        case = task["goal"]
+        if case == "rewritten":
+            await ask([{"role": "user", "content": "a sub-agent"}], temperature=0, top_p=0.5, logit_bias={})
+            task.messages.append({"role": "user", "content": "a summary"})
+            await ask(max_tokens=3)
+            return 0.5, {"calls": 2}
+        if case == "streamed":
+            tools = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
+            async with client.chat.completions.stream(model="m", messages=task.messages, tools=tools) as sse:
+                message = (await sse.get_final_completion()).choices[0].message
+            return message.tool_calls[0].function.arguments == '{"a": 1}'
+        if case == "silent":
+            return 1
+        said = (await ask()).content
+        while said == "again":
+            said = (await ask([*task.messages, {"role": "assistant", "content": said}])).content
+        if said == "hang":
+            await asyncio.sleep(999)
+        if said == "crash":
+            os._exit(3)
+        return 1 / 0 if said == "raise" else {"none": None, "flood": "x" * 10**7}.get(said, 1)
+"""
+
+
+def case(name):
+    return type(TASK)(messages=TASK.messages, fields={"goal": name})
+
+
+async def test_every_call_is_recorded_as_sampled_with_the_jobs_temperature(agent):
+    function, model = agent(SOURCE), Scripted("a")
+    [attempt] = await function.attempts(case("rewritten"), model, plan())
+    assert [turn.sampled_ids for turn in attempt.turns] == [[1], [2]]
+    assert [(each.temperature, each.top_p, each.max_tokens) for each in model.prompts] == [
+        (0.7, 1, 8),
+        (0.7, 1, 3),
+    ]
+    assert [each["content"] for each in attempt.messages] == ["a summary", "a"]
+    assert (own_rewards([attempt]), attempt.metrics) == ([0.5], {"calls": 2})
+
+    [attempt] = await function.attempts(case("streamed"), Scripted(calling(("f", {"a": 1}))), plan())
+    assert (own_rewards([attempt]), [turn.sampled_ids for turn in attempt.turns]) == ([1], [[1]])
+
+    [attempt] = await function.attempts(case("silent"), model, plan())
+    assert "never called the model" in attempt.error
+
+    with pytest.raises(Unavailable):
+        await function.attempts(TASK, Scripted(Unavailable("down")), plan())
+
+
+async def test_a_fault_costs_one_attempt(agent):
+    class OneIsBad(Scripted):
+        async def reply(self, prompt):
+            self.replies = [fault if prompt.seed == plan().part(0).part(0).seed else "fine"]
+            return await super().reply(prompt)
+
+    function = agent(SOURCE, timeout=2.0)
+    causes = {
+        "raise": "ZeroDivisionError",
+        "none": "gave this attempt no reward",
+        "flood": "not a finite number",
+        "hang": "did not return in 2 s",
+        "crash": "exited (3)",
+    }
+    for fault, cause in causes.items():
+        attempts = await function.attempts(TASK, OneIsBad(), plan(2))
+        assert (fault, own_rewards(attempts)) == (fault, [None, 1])
+        assert cause in attempts[0].error
+
+
+async def test_an_attempt_that_we_cut_off_ranks_last_and_waiting_for_the_model_is_free(agent):
+    class Slow(Scripted):
+        async def reply(self, prompt):
+            await asyncio.sleep(2.5)
+            return await super().reply(prompt)
+
+    function = agent(SOURCE, max_turns=3, timeout=2.0)
+    attempts = await function.attempts(TASK, Scripted("again", first="fine"), plan(2))
+    found = sorted((each.finish, len(each.turns), each.parts["environment"]) for each in attempts)
+    assert found == [("stop", 1, 1), ("turns", 3, 0)]
+    [attempt] = await function.attempts(TASK, Scripted("again", ContextFull("full")), plan())
+    assert (attempt.finish, own_rewards([attempt])) == ("truncated", [0])
+    assert own_rewards(await function.attempts(TASK, Slow("fine"), plan())) == [1]
