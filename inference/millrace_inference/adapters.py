@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from millrace_inference.weights import Weights, WeightSwitch
 from millrace_schemas.errors import BadInput
 from millrace_services.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
@@ -24,8 +25,12 @@ UNSUPPORTED_OPTIONS = (
 
 @dataclass(eq=False)
 class Adapter:
-    """With no matrices, the base model. A request keeps its adapter alive even after it is unloaded."""
+    """One version: matrices on weights. With neither, the base model.
 
+    A request keeps its adapter, and so its weights, alive even after they are unloaded.
+    """
+
+    weights: Weights | None = None
     matrices: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
 
@@ -34,20 +39,21 @@ class AdapterSwitch:
 
     def __init__(self, model: nn.Module) -> None:
         self.spans: list[tuple[Adapter, slice]] = []
+        self.weights = WeightSwitch(model)
         self._layers = {
             name: each for name, each in model.named_modules() if isinstance(each, nn.Linear | Conv1D)
         }
         for layer in self._layers.values():
             layer.register_forward_hook(self._add_low_rank)
 
-    def load(self, folder: Path) -> Adapter:
+    def load(self, folder: Path, weights: Weights | None = None) -> Adapter:
         """Reads peft's format. Any tensor that fits no layer is an error, never skipped."""
         config = json.loads((folder / ADAPTER_CONFIG).read_text())
         if option := next((name for name in UNSUPPORTED_OPTIONS if config.get(name)), None):
             raise BadInput(f"the adapter uses {option}, which this engine does not support")
         scale = config["lora_alpha"] / (math.sqrt(config["r"]) if config.get("use_rslora") else config["r"])
         tensors = load_file(folder / ADAPTER_WEIGHTS)
-        adapter = Adapter()
+        adapter = Adapter(weights)
         for name, layer in self._layers.items():
             keys = [f"base_model.model.{name}.lora_{half}.weight" for half in "AB"]
             if not all(key in tensors for key in keys):
@@ -64,6 +70,11 @@ class AdapterSwitch:
         if tensors:
             raise BadInput(f"the adapter's {next(iter(tensors))} matches no layer of this base model")
         return adapter
+
+    def rest(self) -> None:
+        """Lets go of the versions that the last pass used."""
+        self.spans = []
+        self.weights.select(None)
 
     def _add_low_rank(self, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         for adapter, span in self.spans:

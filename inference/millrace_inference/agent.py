@@ -13,17 +13,18 @@ from millrace_schemas.errors import describe
 from millrace_schemas.messages import LoadReply, LoadRequest, NewVersion, Policy
 from millrace_services.bus import WEIGHTS
 from millrace_services.inference_client import LOAD_POLL_SECONDS, load_subject
-from millrace_services.layout import ADAPTER_FILES
 from millrace_services.stage import Stage
 
 log = structlog.get_logger()
 ADAPTERS_KEPT = 8
+WEIGHTS_KEPT = 3  # the newest, one whose rollouts are ending, and one being evaluated or served
 
 
 class WeightAgent:
     def __init__(self, stage: Stage, catalog: Catalog) -> None:
         self._stage, self._catalog = stage, catalog
         self._loading: dict[Policy, asyncio.Task[LoadReply]] = {}
+        self._reading_weights = asyncio.Lock()
         self._answering: set[asyncio.Task[None]] = set()
 
     async def subscribe(self) -> None:
@@ -54,8 +55,10 @@ class WeightAgent:
     async def _load(self, policy: Policy) -> LoadReply:
         try:
             base = await self._catalog.load_base(policy.base_model)
+            if policy.weights:
+                await self._load_weights(policy.weights, policy.base_model)
             if policy.adapter and policy.adapter not in self._catalog.served:
-                await self._load_adapter(policy.adapter, policy.base_model)
+                await self._load_adapter(policy.adapter, policy.weights or policy.base_model)
             return LoadReply(context_tokens=base.engine.context_tokens)
         except Exception as error:
             log.warning("cannot load", policy=policy.served_name, error=describe(error))
@@ -63,12 +66,19 @@ class WeightAgent:
         finally:
             del self._loading[policy]
 
-    async def _load_adapter(self, adapter: str, base_model: str) -> None:
-        with tempfile.TemporaryDirectory(prefix="millrace-") as folder:
-            for name in ADAPTER_FILES:
-                content = await self._stage.blobs.get(f"{adapter}/{name}")
-                await asyncio.to_thread(Path(folder, name).write_bytes, content)
-            await self._catalog.load_adapter(adapter, Path(folder), base_model)
-        adapters = [name for name, served in self._catalog.served.items() if served.parent]
-        for name in adapters[:-ADAPTERS_KEPT]:
-            self._catalog.unload_adapter(name)
+    async def _load_weights(self, weights: str, base_model: str) -> None:
+        if weights in self._catalog.served:
+            self._catalog.use(weights)
+            return
+        async with self._reading_weights:  # one at a time, and room first, so that memory has a ceiling
+            if weights not in self._catalog.served:
+                with tempfile.TemporaryDirectory(prefix="millrace-") as scratch:
+                    folder = await self._stage.blobs.on_disk(weights, Path(scratch))
+                    self._catalog.keep_last_used(adapters=ADAPTERS_KEPT, weights=WEIGHTS_KEPT - 1)
+                    await self._catalog.load_weights(weights, folder, base_model)
+
+    async def _load_adapter(self, adapter: str, parent: str) -> None:
+        with tempfile.TemporaryDirectory(prefix="millrace-") as scratch:
+            folder = await self._stage.blobs.on_disk(adapter, Path(scratch))
+            await self._catalog.load_adapter(adapter, folder, parent)
+        self._catalog.keep_last_used(adapters=ADAPTERS_KEPT, weights=WEIGHTS_KEPT)

@@ -72,7 +72,7 @@ def create_app(catalog: Catalog, api_key: str) -> FastAPI:
 
     @v1.post("/unload_lora_adapter", response_class=PlainTextResponse)
     async def unload_adapter(adapter: AdapterName) -> str:
-        catalog.unload_adapter(adapter.lora_name)
+        catalog.unload(adapter.lora_name)
         return f"Success: LoRA adapter '{adapter.lora_name}' removed successfully."
 
     app = FastAPI(title="Millrace engine", openapi_url=None)

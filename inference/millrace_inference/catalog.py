@@ -1,4 +1,4 @@
-"""What a replica serves, by name: base models, and adapters on them."""
+"""What a replica serves, by name: base models, trained weights for them, and adapters on either."""
 
 import asyncio
 import gc
@@ -7,6 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
+from weakref import WeakValueDictionary
 
 from millrace_schemas.errors import BadInput, NotFound
 from millrace_services.layout import ADAPTER_CONFIG
@@ -15,6 +16,7 @@ from millrace_services.settings import Settings
 if TYPE_CHECKING:
     from millrace_inference.adapters import Adapter
     from millrace_inference.engine import Engine
+    from millrace_inference.weights import Weights
 
 IDLE_SECONDS = 600  # a base model unused for this long makes way for the next one to be loaded
 
@@ -22,7 +24,11 @@ IDLE_SECONDS = 600  # a base model unused for this long makes way for the next o
 class Served(NamedTuple):
     engine: "Engine"
     adapter: "Adapter"
-    parent: str | None = None  # an adapter's base model
+    parent: str | None = None  # what an adapter lies on, or the base model of trained weights
+
+    @property
+    def is_weights(self) -> bool:
+        return bool(self.adapter.weights and not self.adapter.matrices)
 
 
 class Catalog:
@@ -31,14 +37,19 @@ class Catalog:
         self._settings = settings
         self._engines: dict[str, Engine] = {}
         self._used_at: dict[str, float] = {}
+        # Weights that were dropped while replies still use them are taken back, not read a second time.
+        self._alive: WeakValueDictionary[tuple[Engine, str], Weights] = WeakValueDictionary()
         # transformers changes global state while it loads a model, so load one at a time.
         self._loader = ThreadPoolExecutor(1, "loader")
 
     def use(self, name: str) -> Served:
         if name not in self.served:
             raise NotFound(f"The model `{name}` does not exist.")
+        if parent := self.served[name].parent:
+            self.use(parent)
+        else:
+            self._used_at[name] = time.monotonic()
         served = self.served[name] = self.served.pop(name)
-        self._used_at[served.parent or name] = time.monotonic()
         return served
 
     async def load_base(self, name: str) -> Served:
@@ -57,26 +68,53 @@ class Catalog:
             self.served[name] = Served(self._engines[name], self._engines[name].base)
         return self.use(name)
 
-    async def load_adapter(self, name: str, folder: Path, base_model: str | None = None) -> None:
-        """Reads the weights beside the running engine, which does not pause."""
+    async def load_weights(self, name: str, folder: Path, base_model: str) -> None:
+        """Reads them beside the running engine, which does not pause."""
+        from millrace_inference.adapters import Adapter
+
+        engine = self.use(base_model).engine
+        weights = self._alive.get((engine, name)) or await asyncio.to_thread(
+            engine.switch.weights.load, folder
+        )
+        self._alive[engine, name] = weights
+        self.served[name] = Served(engine, Adapter(weights), base_model)
+
+    async def load_adapter(self, name: str, folder: Path, parent: str | None = None) -> None:
+        """Reads it beside the running engine, which does not pause."""
         if name in self.served:
             raise BadInput(f"The lora adapter '{name}' has already been loaded.")
         if not (folder / ADAPTER_CONFIG).is_file():
             raise NotFound(f"{folder} holds no {ADAPTER_CONFIG}")
-        parent = base_model or json.loads((folder / ADAPTER_CONFIG).read_text())["base_model_name_or_path"]
-        engine = self.use(parent).engine
-        self.served[name] = Served(engine, await asyncio.to_thread(engine.switch.load, folder), parent)
+        parent = parent or json.loads((folder / ADAPTER_CONFIG).read_text())["base_model_name_or_path"]
+        engine, under, _ = self.use(parent)
+        adapter = await asyncio.to_thread(engine.switch.load, folder, under.weights)
+        if parent in self.served:  # else it was dropped meanwhile, and the caller asks for both again
+            self.served[name] = Served(engine, adapter, parent)
 
-    def unload_adapter(self, name: str) -> None:
+    def unload(self, name: str) -> None:
+        """An adapter, or trained weights with the adapters on them. Replies under way still finish."""
         if not self.use(name).parent:
             raise BadInput(f"{name} is a base model, not an adapter")
+        self._drop(name)
+
+    def keep_last_used(self, *, adapters: int, weights: int) -> None:
+        for is_weights, count in ((True, weights), (False, adapters)):
+            names = [
+                name for name, each in self.served.items() if each.parent and each.is_weights == is_weights
+            ]
+            for name in names[: max(0, len(names) - count)]:
+                self._drop(name)
+
+    def _drop(self, name: str) -> None:
         del self.served[name]
+        for child in [child for child, each in self.served.items() if each.parent == name]:
+            self._drop(child)
 
     def _unload_idle_bases(self) -> None:
         for base in [name for name, used in self._used_at.items() if time.monotonic() - used > IDLE_SECONDS]:
             del self._used_at[base]
             self._engines.pop(base).close()
-            self.served = {name: each for name, each in self.served.items() if (each.parent or name) != base}
+            self._drop(base)
 
     def close(self) -> None:
         for engine in self._engines.values():

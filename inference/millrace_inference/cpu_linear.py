@@ -20,10 +20,14 @@ def prepack_linear_layers(model: nn.Module) -> None:
     )
     for layer in model.modules() if usable else ():
         if type(layer) is nn.Linear and layer.weight.is_cpu and layer.weight.dtype == torch.float32:
-            layer.weight = nn.Parameter(operators._reorder_linear_weight(layer.weight, TYPICAL_ROWS), False)
-            layer.forward = partial(_linear, layer.weight, layer.bias)  # type: ignore[method-assign]
+            layer.weight = prepack(layer.weight)
+            layer.forward = partial(_linear, layer)  # type: ignore[method-assign]
 
 
-def _linear(weight: Tensor, bias: Tensor | None, rows: Tensor) -> Tensor:
-    output: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+def prepack(weight: Tensor) -> nn.Parameter:
+    return nn.Parameter(torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_ROWS), False)
+
+
+def _linear(layer: nn.Linear, rows: Tensor) -> Tensor:
+    output: Tensor = torch.ops.mkldnn._linear_pointwise(rows, layer.weight, layer.bias, "none", [], "")
     return output

@@ -101,6 +101,7 @@ class Engine:
                         closing |= arrived is None
                         running = running + (arrived or [])
                     running = self._step(running)
+            self.switch.rest()
             if closing:
                 return
 

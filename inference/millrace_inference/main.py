@@ -8,11 +8,13 @@ from millrace_inference.api import create_app
 from millrace_inference.catalog import Catalog
 from millrace_schemas.records import Endpoint
 from millrace_services.addresses import EVERY_ADDRESS, http_url, listen
+from millrace_services.hardware import prefer_huge_pages
 from millrace_services.http_server import serve_http
 from millrace_services.stage import Stage
 
 
 async def serve(stage: Stage) -> None:
+    prefer_huge_pages()
     catalog = Catalog(stage.settings)
     await WeightAgent(stage, catalog).subscribe()
     host = stage.settings.host

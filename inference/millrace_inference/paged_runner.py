@@ -11,6 +11,7 @@ from millrace_inference.adapters import Adapter, AdapterSwitch
 from millrace_inference.paged_attention import Pass, Run, plan_blocks
 from millrace_inference.prefix_cache import Node, Path, PrefixCache
 from millrace_inference.sequence import Sequence
+from millrace_inference.weights import Weights
 
 TOKENS_PER_PASS = {"cpu": 512, "cuda": 8192}
 CPU_CACHE_BYTES = 384 * 2**20
@@ -46,21 +47,32 @@ class PagedRunner:
             self._cache.release(path)
 
     def advance(self, sequences: list[Sequence]) -> tuple[Tensor, dict[Sequence, int]]:
-        """One pass, oldest sequences first. Gives logits, and a row for each sequence that can sample."""
+        """One pass for each set of weights, oldest sequences first. Gives logits, and a row for each
+        sequence that can sample."""
         new = self._schedule(sequences)
-        if computed := [sequence for sequence, count in new.items() if count]:
-            self._compute(sorted(computed, key=lambda sequence: id(sequence.adapter)), new)
-        row_of_slot: dict[int, int] = {}
-        rows = {
-            sequence: row_of_slot.setdefault(self._paths[sequence].tip.slot, len(row_of_slot))
-            for sequence in new
-            if len(self._paths[sequence].slots) == len(sequence.tokens)
-        }
+        by_weights: dict[Weights | None, list[Sequence]] = {}
+        for sequence in new:
+            by_weights.setdefault(sequence.adapter.weights, []).append(sequence)
+        logits: list[Tensor] = []
+        rows: dict[Sequence, int] = {}
+        for weights, members in by_weights.items():
+            self._switch.weights.select(weights)
+            if computed := [sequence for sequence in members if new[sequence]]:
+                self._compute(sorted(computed, key=lambda sequence: id(sequence.adapter)), new)
+            first, row_of_slot = sum(map(len, logits)), dict[int, int]()
+            for sequence in members:
+                if len((path := self._paths[sequence]).slots) == len(sequence.tokens):
+                    rows[sequence] = first + row_of_slot.setdefault(path.tip.slot, len(row_of_slot))
+            if row_of_slot:
+                logits.append(self._logits(list(row_of_slot)))
         if not rows:
             return torch.empty(0), rows
+        return (logits[0] if len(logits) == 1 else torch.cat(logits)), rows
+
+    def _logits(self, slots: list[int]) -> Tensor:
         self._switch.spans = []
-        logits_UV = self._head(self._hidden_SE[list(row_of_slot)])
-        return (torch.tanh(logits_UV / self._softcap) * self._softcap if self._softcap else logits_UV), rows
+        logits_UV: Tensor = self._head(self._hidden_SE[slots])
+        return torch.tanh(logits_UV / self._softcap) * self._softcap if self._softcap else logits_UV
 
     def _schedule(self, sequences: list[Sequence]) -> dict[Sequence, int]:
         """Gives slots to tokens that are not cached, and says how many each sequence got."""

@@ -37,6 +37,7 @@ class PlainRunner:
     def _next_logits(self, sequence: Sequence) -> Tensor:
         cache = self._caches.get(sequence)
         tokens = sequence.tokens if cache is None else sequence.tokens[-1:]
+        self._switch.weights.select(sequence.adapter.weights)
         self._switch.spans = [(sequence.adapter, slice(None))]
         output = self._model(
             input_ids=torch.tensor([tokens], device=self._model.device),

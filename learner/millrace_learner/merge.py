@@ -1,16 +1,14 @@
-"""Folding an adapter into its base model."""
+"""Folding an adapter into the weights under it."""
 
 from pathlib import Path
 
-import peft
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
+from millrace_learner.checkpoints import VersionFiles
+from millrace_learner.methods import load_merged
 from millrace_services.model_files import cached_first
 
 
-def write_merged(adapter: Path, folder: Path) -> None:
-    """In float32: bfloat16 would round away much of a small update."""
-    base_model = peft.PeftConfig.from_pretrained(adapter).base_model_name_or_path
-    base = cached_first(AutoModelForCausalLM.from_pretrained, base_model, dtype="float32")
-    peft.PeftModel.from_pretrained(base, adapter).merge_and_unload().save_pretrained(folder)
+def write_merged(base_model: str, adapter: Path, folder: Path) -> None:
+    load_merged(base_model, VersionFiles(adapter)).save_pretrained(folder)
     cached_first(AutoTokenizer.from_pretrained, base_model).save_pretrained(folder)

@@ -5,30 +5,36 @@ from typing import Any
 
 import torch
 
+from millrace_learner.memory import Budget
 from millrace_schemas.job import Choice
 from millrace_schemas.job_spec import TrainSpec
 
-MEASURED_RATE, MEASURED_WIDTH = 1e-4, 576
-IMITATION_FACTOR = 8  # a demonstration's gradient has no sampling noise, so it bears a longer step
+MEASURED_WIDTH = 576
+RL_RATES = {"lora": 1e-4, "full": 1e-5}
+# A demonstration's gradient has no sampling noise, so it bears a longer step.
+IMITATION_RATES = {"lora": 8e-4, "full": 1e-4}
 CPU_ACTIVATION_BYTES = 1.5 * 2**30
 GPU_ACTIVATION_SHARE = 0.25
+ZERO_MEMORY_SHARE = 0.5  # the rest is for activations, and for an engine on the same machine
 
 
 def choose_learning_rate(train: TrainSpec, width: int) -> Choice:
     if train.learning_rate != "auto":
         return Choice("learning_rate", train.learning_rate, "as set")
-    return _automatic_rate("learning_rate", train.objective == "supervised", width)
+    return _automatic_rate("learning_rate", train, train.objective == "supervised", width)
 
 
 def choose_warmup_rate(train: TrainSpec, width: int) -> Choice:
     if train.warmup_learning_rate != "auto":
         return Choice("warmup_learning_rate", train.warmup_learning_rate, "as set")
-    return _automatic_rate("warmup_learning_rate", True, width)
+    return _automatic_rate("warmup_learning_rate", train, True, width)
 
 
-def _automatic_rate(name: str, imitating: bool, width: int) -> Choice:
-    rate = MEASURED_RATE * (IMITATION_FACTOR if imitating else 1) * min(1, math.sqrt(MEASURED_WIDTH / width))
-    return Choice(name, float(f"{rate:.2g}"), f"for LoRA on a model {width} wide")
+def _automatic_rate(name: str, train: TrainSpec, imitating: bool, width: int) -> Choice:
+    measured = (IMITATION_RATES if imitating else RL_RATES)[train.method]
+    rate = measured * min(1, math.sqrt(MEASURED_WIDTH / width))
+    trained = "LoRA on" if train.method == "lora" else "all parameters of"
+    return Choice(name, float(f"{rate:.2g}"), f"for {trained} a model {width} wide")
 
 
 def choose_groups_per_step(train: TrainSpec, on_gpu: bool) -> Choice:
@@ -39,10 +45,14 @@ def choose_groups_per_step(train: TrainSpec, on_gpu: bool) -> Choice:
     return Choice("groups_per_step", 8, "keeps a step short on a CPU")
 
 
-def choose_zero_stage(train: TrainSpec) -> Choice:
-    return Choice(
-        "zero_stage", 0, "one rank has nothing to shard" if train.zero_stage == "auto" else "as set"
-    )
+def choose_zero_stage(train: TrainSpec, budget: Budget) -> Choice:
+    if train.zero_stage != "auto":
+        return Choice("zero_stage", train.zero_stage, "as set")
+    if train.method == "lora":
+        return Choice("zero_stage", 0, "an adapter's state is too small to shard")
+    if budget.needed(1) > ZERO_MEMORY_SHARE * budget.free:
+        return Choice("zero_stage", 0, "memory is short, and on one rank ZeRO only adds copies")
+    return Choice("zero_stage", 1, "holds the optimizer's state; on one rank higher stages save nothing")
 
 
 def choose_pack_tokens(model: Any) -> Choice:

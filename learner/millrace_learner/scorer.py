@@ -14,24 +14,28 @@ LOGITS_PER_CHUNK = 2**24
 
 
 class Scorer(nn.Module):
-    """Wraps a peft model. Where `shares_prefixes` is false, each pack must hold one example."""
+    """Wraps a causal model. Where `shares_prefixes` is false, each pack must hold one example."""
 
-    def __init__(self, model: Any, temperature: float) -> None:
+    def __init__(self, model: Any, autocast: bool = False) -> None:
         super().__init__()
         self.model = model
-        self.temperature = temperature
+        self._autocast = autocast  # float32 weights, multiplied in bfloat16
         self._softcap = getattr(model.config, "final_logit_softcapping", None)
         self.shares_prefixes = model.config.model_type in PREFIX_SHARING_TYPES
         if self.shares_prefixes:
             model.get_decoder().set_attn_implementation(tree_attention.NAME)
 
-    def forward(self, pack: Pack) -> Tensor:
+    def forward(self, pack: Pack, temperature: float) -> Tensor:
+        with torch.autocast(self.model.device.type, torch.bfloat16, self._autocast, cache_enabled=False):
+            return self._logprobs(pack, temperature)
+
+    def _logprobs(self, pack: Pack, temperature: float) -> Tensor:
         device = self.model.device
         tokens_1N = torch.tensor([pack.tokens], device=device)
         nodes_T, ids_T = torch.tensor([pack.target_nodes, pack.target_ids], device=device)
         if not self.shares_prefixes:
             logits_TV = self.model(input_ids=tokens_1N, use_cache=False).logits[0, nodes_T]
-            return self._pick(logits_TV, torch.arange(len(ids_T), device=device), ids_T)
+            return _pick(logits_TV, torch.arange(len(ids_T), device=device), ids_T, temperature)
 
         tree = tree_attention.Tree(pack, device)
         decoder = self.model.get_decoder()
@@ -40,21 +44,22 @@ class Scorer(nn.Module):
         hidden_PE = output.last_hidden_state[0, predicting_P]
         rows = max(1, LOGITS_PER_CHUNK // self.model.get_output_embeddings().out_features)
         if len(hidden_PE) <= rows:
-            return self._score(hidden_PE, row_T, ids_T)
+            return self._score(hidden_PE, row_T, ids_T, temperature)
         # Each chunk's logits are dropped and made again in the backward pass, so only one is ever held.
         logprobs_T = torch.zeros(len(ids_T), device=device)
         for chunk, hidden in enumerate(hidden_PE.split(rows)):
             inside_T = row_T // rows == chunk
             logprobs_T[inside_T] = checkpoint(
-                self._score, hidden, row_T[inside_T] % rows, ids_T[inside_T], use_reentrant=False
+                self._score, hidden, row_T[inside_T] % rows, ids_T[inside_T], temperature, use_reentrant=False
             )
         return logprobs_T
 
-    def _score(self, hidden_PE: Tensor, row_T: Tensor, ids_T: Tensor) -> Tensor:
+    def _score(self, hidden_PE: Tensor, row_T: Tensor, ids_T: Tensor, temperature: float) -> Tensor:
         logits_PV = self.model.get_output_embeddings()(hidden_PE)
         if self._softcap:
             logits_PV = torch.tanh(logits_PV / self._softcap) * self._softcap
-        return self._pick(logits_PV, row_T, ids_T)
+        return _pick(logits_PV, row_T, ids_T, temperature)
 
-    def _pick(self, logits_PV: Tensor, row_T: Tensor, ids_T: Tensor) -> Tensor:
-        return (logits_PV.float() / self.temperature).log_softmax(1)[row_T, ids_T]
+
+def _pick(logits_PV: Tensor, row_T: Tensor, ids_T: Tensor, temperature: float) -> Tensor:
+    return (logits_PV.float() / temperature).log_softmax(1)[row_T, ids_T]

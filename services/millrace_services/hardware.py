@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import fcntl
+import os
 import secrets
 import time
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ from pathlib import Path
 from millrace_schemas.job import Choice
 
 TRIM_SECONDS = 10
+CONTROL_GROUP = Path("/sys/fs/cgroup")
 
 
 def choose_dtype(requested: str, gpu_has_bf16: bool | None) -> Choice:
@@ -29,6 +31,26 @@ def _cpu_has_bf16() -> bool:
     except OSError:
         return False
     return bool(flags & {"amx_bf16", "avx512_bf16"})
+
+
+def prefer_huge_pages() -> None:
+    """Call it before torch is imported.
+
+    Gradients and new weights take fresh memory at every step, and faulting that in 4 KiB at a time can
+    cost more than the arithmetic.
+    """
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
+def free_memory() -> int:
+    """Bytes that this process can still take, within its container's limit if it has one."""
+    import psutil
+
+    free: int = psutil.virtual_memory().available
+    with contextlib.suppress(OSError, ValueError, KeyError):  # no control group, or no limit
+        used = dict(line.split() for line in (CONTROL_GROUP / "memory.stat").read_text().splitlines())
+        free = min(free, int((CONTROL_GROUP / "memory.max").read_text()) - int(used["anon"]))
+    return free
 
 
 class CoreShare:

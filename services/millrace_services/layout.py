@@ -5,10 +5,14 @@ from typing import NamedTuple
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS)
+MODEL_CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+MODEL_WEIGHTS = "model.safetensors"
+MODEL_FILES = (MODEL_CONFIG, GENERATION_CONFIG, MODEL_WEIGHTS)
 
 
 class JobFiles(NamedTuple):
-    """A checkpoint has one entry, named by its id, in each of the first four folders."""
+    """A checkpoint has one entry, named by its id, in `adapters` or `weights`, and in the next three."""
 
     job: str
 
@@ -19,6 +23,10 @@ class JobFiles(NamedTuple):
     @property
     def adapters(self) -> str:
         return f"{self.root}/adapters"
+
+    @property
+    def weights(self) -> str:
+        return f"{self.root}/weights"
 
     @property
     def optimizers(self) -> str:

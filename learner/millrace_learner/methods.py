@@ -1,0 +1,100 @@
+"""What is trained, and how it is loaded and saved: an adapter, or all parameters."""
+
+import json
+from typing import Any
+
+import peft
+import safetensors.torch
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from millrace_learner.checkpoints import Start, VersionFiles
+from millrace_learner.packing import Pack
+from millrace_learner.scorer import Scorer
+from millrace_learner.tensor_file import tensor_file
+from millrace_schemas.errors import MillraceError
+from millrace_schemas.job import Choice
+from millrace_schemas.job_spec import TrainSpec
+from millrace_services import layout
+from millrace_services.blobs import Content
+from millrace_services.model_files import cached_first
+
+
+def load_merged(base_model: str, version: VersionFiles) -> Any:
+    """A version as one plain model. In float32: bfloat16 would round away much of a small update."""
+    model = _load(base_model, version, "float32")
+    if version.adapter:
+        model = peft.PeftModel.from_pretrained(model, version.adapter).merge_and_unload()
+    return model
+
+
+def _load(base_model: str, version: VersionFiles, dtype: str) -> Any:
+    return cached_first(AutoModelForCausalLM.from_pretrained, str(version.weights or base_model), dtype=dtype)
+
+
+class Lora:
+    """A float32 adapter on frozen weights, which are also the reference for `kl`."""
+
+    def __init__(self, base_model: str, train: TrainSpec, start: Start, dtype: str, device: str) -> None:
+        adapter = start.current.adapter
+        rank = json.loads((adapter / layout.ADAPTER_CONFIG).read_text())["r"] if adapter else train.lora_rank
+        self.base = _load(base_model, start.current, dtype).to(device)
+        torch.manual_seed(train.seed)
+        config = peft.LoraConfig(
+            r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM"
+        )
+        # eval() turns dropout off, which the sampler does not have either.
+        self.model = peft.get_peft_model(self.base, config).eval()
+        if adapter:
+            stored = safetensors.torch.load_file(adapter / layout.ADAPTER_WEIGHTS)
+            if peft.set_peft_model_state_dict(self.model, stored).unexpected_keys:
+                raise MillraceError("the stored adapter does not fit this base model")
+        self.scorer = Scorer(self.model)
+        # On trained weights it names no base, so that peft cannot quietly put it on the wrong one.
+        self._base_name = None if start.current.weights else base_model
+        kept_rank = Choice("lora_rank", rank, "that of the version that the job starts from")
+        self.plan = [] if rank == train.lora_rank else [kept_rank]
+
+    def reference(self, pack: Pack, temperature: float) -> Tensor:
+        with self.model.disable_adapter():
+            logprobs_T: Tensor = self.scorer(pack, temperature)
+        return logprobs_T
+
+    def files(self, trained: dict[str, Tensor]) -> dict[str, Content]:
+        config = self.model.peft_config["default"].to_dict()
+        config |= {"inference_mode": True, "base_model_name_or_path": self._base_name}
+        weights = peft.get_peft_model_state_dict(self.model, trained, save_embedding_layers=False)
+        return {
+            layout.ADAPTER_CONFIG: json.dumps(config, default=sorted, indent=2).encode(),
+            layout.ADAPTER_WEIGHTS: tensor_file(weights),
+        }
+
+
+class Full:
+    """All parameters, always held in float32. The reference for `kl` is the job's first version."""
+
+    def __init__(self, base_model: str, train: TrainSpec, start: Start, dtype: str, device: str) -> None:
+        autocast = dtype == "bfloat16"
+        self.model = self.base = load_merged(base_model, start.current).to(device).eval().requires_grad_()
+        self.scorer = Scorer(self.model, autocast)
+        if train.kl:
+            self._reference = Scorer(load_merged(base_model, start.first).to(device).eval(), autocast)
+        self.plan: list[Choice] = []
+        stored = self.model.state_dict()
+        self._buffers = {name: each for name, each in self.model.named_buffers() if name in stored}
+
+    def reference(self, pack: Pack, temperature: float) -> Tensor:
+        logprobs_T: Tensor = self._reference(pack, temperature)
+        return logprobs_T
+
+    def files(self, trained: dict[str, Tensor]) -> dict[str, Content]:
+        """A tied output head is no parameter of its own, so it is left out, as transformers expects."""
+        return {
+            layout.MODEL_CONFIG: self.model.config.to_json_string().encode(),
+            layout.GENERATION_CONFIG: self.model.generation_config.to_json_string().encode(),
+            layout.MODEL_WEIGHTS: tensor_file(trained | self._buffers),
+        }
+
+
+METHODS: dict[str, type[Lora | Full]] = {"lora": Lora, "full": Full}

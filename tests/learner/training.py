@@ -1,0 +1,72 @@
+"""Trainers of tiny models, a batch for them, and the plain arithmetic that they are held equal to."""
+
+import random
+import tempfile
+from pathlib import Path
+
+import safetensors.torch
+import torch
+
+from millrace_learner.advantages import Example
+from millrace_learner.checkpoints import Start, VersionFiles
+from millrace_learner.trainer import Trainer
+from millrace_schemas.job_spec import TrainSpec
+from millrace_services.layout import ADAPTER_CONFIG
+from tests.tiny_models import reference_logprobs
+
+
+def starter(tiny_model, folder, **defaults):
+    def start(family="llama", start=None, **train):
+        spec = TrainSpec(**{"dtype": "float32", "lora_rank": 4, "learning_rate": 0.01} | defaults | train)
+        return Trainer(tiny_model(family), spec, start, folder / "cores")
+
+    return start
+
+
+def batch():
+    """Three tasks under one system prompt, with attempts that repeat, branch, and extend one another."""
+    draw = random.Random(0)
+    system = draw.choices(range(2, 250), k=9)
+    examples = []
+    for _ in range(3):
+        prompt = system + draw.choices(range(2, 250), k=draw.randint(1, 8))
+        for _ in range(6):
+            reply = draw.choices([3, 4], k=draw.randint(1, 4))
+            examples.append(
+                Example(prompt + reply, [draw.uniform(-8, -5) for _ in reply], draw.uniform(-1, 1))
+            )
+    return examples
+
+
+def saved(trainer, parent):
+    """Its checkpoint, as a restart finds it."""
+    snapshot, folder = trainer.snapshot(), Path(tempfile.mkdtemp(dir=parent))
+    for name, content in (snapshot.files | {"optimizer": snapshot.optimizer}).items():
+        (folder / name).write_bytes(content if isinstance(content, bytes) else b"".join(content))
+    version = (
+        VersionFiles(adapter=folder) if ADAPTER_CONFIG in snapshot.files else VersionFiles(weights=folder)
+    )
+    return Start(version, optimizer=folder / "optimizer")
+
+
+def weights(trainer):
+    """All that it trains, as it would save them."""
+    *_, file = trainer.snapshot().files.values()
+    return torch.cat([each.flatten() for _, each in sorted(safetensors.torch.load(b"".join(file)).items())])
+
+
+def gradients(parameters):
+    return torch.cat([each.grad.flatten() for each in parameters if each.requires_grad])
+
+
+def unpacked_gradient(model, reference, examples, temperature=1.0, kl=0.0):
+    total = sum(len(example.logprobs) for example in examples)
+    for tokens, sampler, advantage in examples:
+        prompt, sampled = tokens[: -len(sampler)], tokens[-len(sampler) :]
+        with torch.no_grad():
+            base = reference_logprobs(reference, prompt, sampled, temperature)
+        logprobs = reference_logprobs(model, prompt, sampled, temperature)
+        ratio = (logprobs.detach() - torch.tensor(sampler)).exp().clamp(max=2)
+        penalty = (base - logprobs).exp() - (base - logprobs) - 1
+        ((kl * penalty - ratio * advantage * logprobs).sum() / total).backward()
+    return gradients(model.parameters())
