@@ -1,15 +1,35 @@
 """Routes for models and their versions."""
 
-from typing import Any
+import asyncio
+import re
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Header, HTTPException, Response
+from fastapi.responses import StreamingResponse
+from pydantic import BaseModel
 
-from millrace_gateway.registry import Registry
+from millrace_gateway.registry import Registry, Version
 from millrace_schemas.api import Listing, VersionView
 from millrace_schemas.errors import BadInput, NotFound
 from millrace_schemas.names import VersionRef
-from millrace_services.layout import ADAPTER_FILES
+from millrace_services.blobs import Blobs
+from millrace_services.layout import ADAPTER_FILES, MODEL_FILES
+from millrace_services.model_files import read_model_file
 from millrace_services.stage import Stage
+
+BYTES = "application/octet-stream"
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+)
+
+
+class VersionFiles(BaseModel):
+    files: list[str]
+    adapter: bool  # else a whole model
+    needs: str | None = None  # the fully trained version that the adapter lies on, if not on the base model
 
 
 def model_routes(stage: Stage) -> APIRouter:
@@ -40,20 +60,60 @@ def model_routes(stage: Stage) -> APIRouter:
         await registry.delete(_bare(name))
         return {"id": name, "object": "model", "deleted": True}
 
-    @router.get("/{version}/files/{file}")
-    async def download(version: str, file: str) -> Response:
-        """One of the two files of the version's adapter, as peft and vLLM load them."""
+    @router.get("/{version}/files")
+    async def list_files(version: str) -> VersionFiles:
+        """An adapter as peft and vLLM load it, or a whole model as transformers does."""
         found = await registry.resolve(version)
-        if found.policy.adapter is None:
-            raise BadInput(
-                f"{found.name} is {found.policy.base_model} before any training, so it has no adapter"
-            )
-        if file not in ADAPTER_FILES:
-            raise NotFound(f"an adapter's files are {' and '.join(ADAPTER_FILES)}")
-        content = await stage.blobs.get(f"{found.policy.adapter}/{file}")
-        return Response(content, media_type="application/octet-stream")
+        _, files = _stored_files(found)
+        policy = found.policy
+        if policy.adapter:
+            needs = (await registry.owner_of(policy.weights)).name if policy.weights else None
+            return VersionFiles(files=list(files), adapter=True, needs=needs)
+        tokenizer = [name for name in TOKENIZER_FILES if await _tokenizer_file(found, name) is not None]
+        return VersionFiles(files=[*files, *tokenizer], adapter=False)
+
+    @router.get("/{version}/files/{file}")
+    async def download(version: str, file: str, range: Annotated[str, Header()] = "") -> Response:
+        """One of the listed files. Weights can be had in pieces, by `Range: bytes=FIRST-LAST`."""
+        found = await registry.resolve(version)
+        folder, files = _stored_files(found)
+        if file in files:
+            return await _send(stage.blobs, f"{folder}/{file}", range)
+        if (text := await _tokenizer_file(found, file)) is None:
+            raise NotFound(f"{found.name} has only {', '.join((await list_files(found.name)).files)}")
+        return Response(text, media_type=BYTES)
 
     return router
+
+
+async def _send(blobs: Blobs, key: str, byte_range: str) -> Response:
+    size = await blobs.size(key)
+    start, end, headers = 0, size, {"Accept-Ranges": "bytes"}
+    # HTTP lets a server ignore the other forms.
+    if asked := re.fullmatch(r"bytes=([0-9]{1,18})-([0-9]{0,18})", byte_range):
+        start, end = int(asked[1]), min(size, int(asked[2] or size) + 1)
+        if start >= end:
+            raise HTTPException(416, f"the file has {size} bytes")
+        headers["Content-Range"] = f"bytes {start}-{end - 1}/{size}"
+    headers["Content-Length"] = str(end - start)
+    return StreamingResponse(blobs.stream(key, start, end), 206 if asked else 200, headers, BYTES)
+
+
+def _stored_files(version: Version) -> tuple[str, tuple[str, ...]]:
+    if version.policy.adapter:
+        return version.policy.adapter, ADAPTER_FILES
+    if version.policy.weights:
+        return version.policy.weights, MODEL_FILES
+    raise BadInput(
+        f"{version.name} is {version.policy.base_model} before any training, so it has no adapter or weights"
+    )
+
+
+async def _tokenizer_file(version: Version, name: str) -> str | None:
+    """Training leaves the tokenizer as it was, so a whole model takes its base model's."""
+    if version.policy.adapter or name not in TOKENIZER_FILES:
+        return None
+    return await asyncio.to_thread(read_model_file, version.policy.base_model, name)
 
 
 def _bare(name: str) -> str:

@@ -79,6 +79,14 @@ class Registry:
             views += [each.view(model) for each in versions]
         return views
 
+    async def owner_of(self, weights: str) -> Version:
+        """The version that was trained to these weights."""
+        for job in await self._jobs.all():
+            for step, policy in job.versions.items():
+                if step and policy.served_name == weights:
+                    return Version(job, step)
+        raise NotFound(f"the weights {weights} are no longer kept")
+
     async def pin(self, version: Version) -> None:
         """Keeps the version's weights for good."""
 
@@ -116,14 +124,11 @@ class Registry:
         others = [job for job in everyone if job.id not in model.jobs]
         if busy := next((job for job in own if not job.tidied), None):
             raise Conflict(f"job {busy.id} has not ended; cancel it first")
-        adapters = tuple(f"{JobFiles(job.id).adapters}/" for job in own)
-        if heir := next(
-            (job for job in others if (job.versions[0].adapter or "").startswith(adapters)), None
-        ):
+        if heir := next((job for job in others if any(_starts_from(job, each) for each in own)), None):
             raise Conflict(f"{heir.name} starts from a version of {name}; delete {heir.name} first")
-        shared = {tasks for job in others for tasks in (job.train_tasks, job.eval_tasks)}
+        shared = {tasks for job in others for tasks in job.task_sets}
         for job in own:
-            for tasks in {job.train_tasks, job.eval_tasks} - shared:
+            for tasks in job.task_sets - shared:
                 await self._stage.blobs.delete(folder_of(tasks))
             await self._stage.blobs.delete(JobFiles(job.id).root)
             await self._stage.bus.purge(EVENTS, job.id)
@@ -133,6 +138,11 @@ class Registry:
     async def _versions(self, model: Model) -> list[Version]:
         jobs = await asyncio.gather(*map(self._jobs.get, model.jobs))
         return [Version(job, step) for job in jobs if job for step in sorted(job.versions)]
+
+
+def _starts_from(job: Job, earlier: Job) -> bool:
+    start, inside = job.versions[0], f"{JobFiles(earlier.id).root}/"
+    return any(folder.startswith(inside) for folder in (start.adapter, start.weights) if folder)
 
 
 def _latest(versions: list[Version]) -> Version:

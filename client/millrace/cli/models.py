@@ -1,7 +1,6 @@
 """`millrace models`."""
 
 import sys
-import tempfile
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,7 +9,6 @@ import typer
 from millrace.cli.connection import connect, route
 from millrace.cli.output import result, say, table
 from millrace_schemas.errors import BadInput
-from millrace_services.layout import ADAPTER_FILES
 
 app = typer.Typer(help="List, promote, export and delete models.")
 Version = Annotated[
@@ -50,26 +48,20 @@ def export(
         bool, typer.Option("--merged", help="Write a plain model, with the adapter folded in.")
     ] = False,
 ) -> None:
-    """Write a version as an adapter that peft and vLLM load."""
-    from millrace.plugins import load_plugin
+    """Write a version: an adapter that peft and vLLM load, or after full training a plain model."""
+    from millrace.export import export_version
 
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise BadInput(f"{folder} already holds something; name a new or empty folder")
     with connect() as gateway:
-        exact = gateway.get(route("models", version))["version"]
-        files = {
-            name: gateway.request("GET", route("models", exact, "files", name)).content
-            for name in ADAPTER_FILES
-        }
-    with tempfile.TemporaryDirectory(prefix="millrace-") as scratch:
-        adapter = Path(scratch) if merged else folder
-        folder.mkdir(parents=True, exist_ok=True)
-        for name, content in files.items():
-            (adapter / name).write_bytes(content)
-        if merged:
-            say("Merging")
-            load_plugin("millrace.exports", "merged")(adapter, folder)
-    result({"version": exact, "folder": str(folder), "merged": merged}, f"Wrote {exact} to {folder}")
+        exact, needs = export_version(gateway, version, folder, merged, say)
+    text = f"Wrote {exact} to {folder}"
+    if needs:
+        text += (
+            f"\nThis adapter works only on the weights of {needs}, not on the base model. "
+            f"Export {needs} too and load the adapter onto it, or export with --merged."
+        )
+    result({"version": exact, "folder": str(folder), "merged": merged, "needs": needs}, text)
 
 
 @app.command()
