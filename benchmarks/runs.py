@@ -61,9 +61,9 @@ def write_job(spec: JobSpec, path: Path) -> Path:
     def lines(table: dict[str, Any]) -> list[str]:
         return [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in table.items()]
 
-    top = spec.model_dump(exclude_none=True)
-    sections = [("[data]", top.pop("data")), ("[train]", top.pop("train"))]
-    sections += [("[[rewards]]", reward) for reward in top.pop("rewards")]
+    top = spec.model_dump(exclude_defaults=True)
+    sections = [("[data]", top.pop("data")), ("[train]", top.pop("train", {}))]
+    sections += [("[[rewards]]", reward) for reward in top.pop("rewards", [])]
     text = lines(top) + [line for header, table in sections for line in (header, *lines(table))]
     path.write_text("\n".join(text), encoding="utf-8")
     return path
@@ -84,6 +84,12 @@ def train(spec: JobSpec, home: Path) -> tuple[dict[str, Any], Measured]:
         [sys.executable, "-m", "millrace", "train", str(write_job(spec, home / "job.toml")), "--json"]
     )
     return json.loads(run.output), run
+
+
+def export(version: str, folder: Path) -> str:
+    """As a plain model."""
+    measure([sys.executable, "-m", "millrace", "models", "export", version, str(folder), "--merged"])
+    return str(folder)
 
 
 def step_events() -> list[dict[str, Any]]:
