@@ -127,4 +127,4 @@ def _message_text(message: dict[str, Any]) -> str:
         f"{call['function']['name']}({call['function']['arguments']})"
         for call in message.get("tool_calls") or []
     ]
-    return " ".join([repr(message["content"])] * (message.get("content") is not None) + calls)
+    return " ".join(calls if message.get("content") is None else [repr(message["content"]), *calls])
