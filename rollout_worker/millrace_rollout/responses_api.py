@@ -204,7 +204,7 @@ def _response(asked: ResponsesRequest, reply: Reply) -> Json:
 def _output(message: Message) -> Iterator[Json]:
     text, calls = message.get("content") or "", message.get("tool_calls") or []
     if text or not calls:
-        part = {"type": "output_text", "text": text, "annotations": []}
+        part: Json = {"type": "output_text", "text": text, "annotations": []}
         yield {"type": "message", "id": _new_id("msg"), "role": "assistant", "content": [part]}
     for call in calls:
         yield {"type": "function_call", "id": _new_id("fc"), "call_id": call["id"], **call["function"]}
@@ -216,7 +216,12 @@ def _new_id(prefix: str) -> str:
 
 def _stream(response: Json) -> bytes:
     """A finished response as server-sent events, each item in one piece."""
-    begun = response | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
+    begun: Json = response | {
+        "status": "in_progress",
+        "incomplete_details": None,
+        "output": [],
+        "usage": None,
+    }
     events: list[Event] = [("created", {"response": begun}), ("in_progress", {"response": begun})]
     for index, item in enumerate(response["output"]):
         events += [(name, fields | {"output_index": index}) for name, fields in _item_events(item)]
