@@ -34,8 +34,10 @@ class RemoteJob:
     async def get(self, path: str, kind: type[T]) -> T:
         return await self._request("GET", path, None, kind, 60)
 
-    async def post(self, path: str, body: object, kind: type[T], seconds: float = 120) -> T:
-        return await self._request("POST", path, msgspec.json.encode(body), kind, seconds)
+    async def post(
+        self, path: str, body: object, kind: type[T], seconds: float = 120, patience: float | None = None
+    ) -> T:
+        return await self._request("POST", path, msgspec.json.encode(body), kind, seconds, patience)
 
     async def view(self) -> dict[str, Any]:
         return await self.get("", dict)
@@ -43,7 +45,15 @@ class RemoteJob:
     async def close(self) -> None:
         await self._http.close()
 
-    async def _request(self, method: str, path: str, body: bytes | None, kind: type[T], seconds: float) -> T:
+    async def _request(
+        self,
+        method: str,
+        path: str,
+        body: bytes | None,
+        kind: type[T],
+        seconds: float,
+        patience: float | None = None,
+    ) -> T:
         url, deadline = f"{self._gateway.url}/v1/jobs/{self.id}{path}", None
         timeout = aiohttp.ClientTimeout(total=seconds, sock_connect=10)
         while True:
@@ -54,7 +64,7 @@ class RemoteJob:
                     raise error_of(response.status, content, self._gateway.url)
                 return msgspec.json.decode(content, type=kind)
             except (aiohttp.ClientError, TimeoutError, Unavailable) as error:
-                deadline = deadline or time.monotonic() + self._gateway.patience
+                deadline = deadline or time.monotonic() + (patience or self._gateway.patience)
                 if time.monotonic() > deadline:
                     raise Unavailable(f"the gateway at {self._gateway.url}: {describe(error)}") from error
             await asyncio.sleep(0.5)

@@ -9,13 +9,16 @@ from collections.abc import Callable, Iterator
 from millrace.gateway_client import GatewayClient
 from millrace.own_work import OwnWork
 from millrace.remote import RemoteJob, RemoteSampler
-from millrace_schemas.errors import BadInput, describe
+from millrace_schemas.errors import BadInput, MillraceError, describe
 from millrace_schemas.job_spec import JobSpec
+from millrace_schemas.messages import Group
 from millrace_schemas.runner_api import CurrentVersion, PostedGroups, Work, WorkReply, WorkRequest
 from millrace_services.waiting import cancel_all, first_of
 
 PAUSED_SECONDS = 1
 STOP_SECONDS = 10
+OUTAGE_SECONDS = 3600  # a laptop may be off the network for a while, and the job waits for it
+TRIES = 3
 
 
 class Runner:
@@ -73,7 +76,7 @@ class Runner:
         while True:
             wanted = max(0, self._concurrency - len(self._holding))
             request = WorkRequest(runner=self._id, wanted=wanted, holding=list(self._holding))
-            reply = await remote.post("/work", request, WorkReply)
+            reply = await remote.post("/work", request, WorkReply, patience=OUTAGE_SECONDS)
             if reply.status == "paused":
                 await cancel_all(self._holding.values())
                 await asyncio.sleep(PAUSED_SECONDS)
@@ -83,12 +86,22 @@ class Runner:
                 self._holding[work.receipt] = asyncio.create_task(self._do(remote, own, work))
 
     async def _do(self, remote: RemoteJob, own: OwnWork, work: Work) -> None:
-        try:
-            sampler = RemoteSampler(remote, work.policy)
-            group = await own.scored_group(work.assignment, sampler, work.step, work.policy)
+        async def post(group: Group) -> None:
             await remote.post("/groups", PostedGroups(groups=[group], receipt=work.receipt), dict)
             self.groups_posted += 1
-        except Exception as error:
-            self._warn(f"{work.assignment.task.origin} will be tried again: {describe(error)}")
+
+        sampler = RemoteSampler(remote, work.policy)
+        try:
+            for tries in range(1, TRIES + 1):
+                try:
+                    return await post(
+                        await own.scored_group(work.assignment, sampler, work.step, work.policy)
+                    )
+                except Exception as error:
+                    cause = describe(error)
+                    self._warn(f"{work.assignment.task.origin}, try {tries} of {TRIES}: {cause}")
+                    await asyncio.sleep(tries)
+            with contextlib.suppress(MillraceError):
+                await post(Group.failed(work.assignment, cause))
         finally:
             del self._holding[work.receipt]

@@ -50,12 +50,10 @@ class EvaluationRun:
     def receive(self, group: Group) -> None:
         if group.ticket.eval_step == self.step and group.ticket.index in self._awaited:
             self._awaited.remove(group.ticket.index)
-            for attempt in group.trajectories:
-                attempt.turns = []
-            self._results.append(group)
+            self._results.append(_checked(group))
 
     def take_whole(self, groups: list[Group]) -> None:
-        self._results = groups
+        self._results = [_checked(group) for group in groups]
 
     def failure(self) -> str | None:
         if self.complete:
@@ -66,9 +64,11 @@ class EvaluationRun:
         return nearly_all_failed(self._results) if hopeless else None
 
     def record(self, job: Job) -> None:
-        if job.evals and job.evals[-1].step >= self.step:
+        if job.source != "sdk" and job.evals and job.evals[-1].step >= self.step:
             return
-        job.evals.append(self.result())
+        if self.step not in job.versions:
+            return  # the user's loop has trained on, and this version is gone
+        job.add_evaluation(self.result())
         scored = [group for group in self._results if not group.cause]
         shown = min(scored, key=lambda group: group.ticket.index)
         asked = shown.task.messages + list(takewhile(_is_not_a_reply, shown.trajectories[0].messages))
@@ -103,7 +103,7 @@ class EvaluationRun:
             count=count,
             stderr=math.hypot(*map(operator.mul, weights, errors)) / sum(weights),
             unscored=max(0, self._count - count),
-            parts=_means(parts),
+            parts=dict(islice(_means(parts).items(), MOST_METRICS)),
             metrics=dict(islice(_means(metrics).items(), MOST_METRICS)),
             environments=_means(rewards) if any(rewards) else {},
         )
@@ -112,6 +112,15 @@ class EvaluationRun:
         result = self.result()
         message = f"held-out reward at step {self.step}: {result.reward:.3f}"
         return Event(kind="eval", message=message, data=msgspec.to_builtins(result))
+
+
+def _checked(group: Group) -> Group:
+    for attempt in group.trajectories:
+        attempt.turns = []
+        attempt.keep_within_bounds()
+    if not group.cause and [each.reward is None for each in group.trajectories] != [False]:
+        group.error = "a held-out group needs exactly one attempt, with a reward"
+    return group
 
 
 def _means(named: dict[str, list[float]]) -> dict[str, float]:

@@ -44,6 +44,7 @@ async def create_job(stage: Stage, request: JobRequest) -> Job:
         eval_tasks=request.eval_tasks,
         demonstrations=request.demonstrations,
         phase=phase,
+        warmup_planned=spec.train.most_warmup_steps if phase == "warmup" else 0,
         first_version=await registry.reserve(spec.name, id, steps),
         versions={0: start},
     )

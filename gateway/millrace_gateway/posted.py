@@ -1,6 +1,8 @@
 """Groups that a user's own loop made: each batch is stored, counted, and becomes one step."""
 
+import asyncio
 import math
+import time
 
 from millrace_gateway.evaluation import EvaluationRun
 from millrace_schemas.codec import from_msgpack, to_msgpack
@@ -12,6 +14,7 @@ from millrace_services.bus import SCORED
 from millrace_services.layout import JobFiles
 from millrace_services.stage import Stage
 
+CLOSING_SECONDS = 30
 MOST_WAITING = 4  # batches
 SETTLED_REMEMBERED = 16  # so that a repeated request is known
 
@@ -67,16 +70,13 @@ async def send_posted(stage: Stage, job: Job, indexes: set[int]) -> None:
 
 
 async def post_evaluation(stage: Stage, job: Job, groups: list[Group]) -> Evaluation:
-    """A version's first evaluation is the one on record."""
     _require_sdk(job)
     step = groups[0].step
-    if step not in job.versions or any(each.step != step for each in groups):
-        raise BadInput("the groups of an evaluation must all come from one version that is still kept")
+    if not 0 <= step <= job.step or any(each.step != step for each in groups):
+        raise BadInput("the groups of an evaluation must all come from one version of the job")
     run = EvaluationRun(job.id, step, len(groups))
     for index, group in enumerate(groups):
         group.ticket = Ticket(job.id, index, step)
-        if not group.cause and [each.reward is None for each in group.trajectories] != [False]:
-            group.error = "it has no reward, or not exactly one attempt"
     run.take_whole(groups)
     if cause := run.failure():
         raise BadInput(cause)
@@ -86,8 +86,14 @@ async def post_evaluation(stage: Stage, job: Job, groups: list[Group]) -> Evalua
 
 
 async def close_job(stage: Stage, job: Job) -> Job:
+    """Waits a moment for the scheduler to end the job, so that the caller can go on to delete its model."""
     _require_sdk(job)
-    return await stage.state.jobs.change(job.id, lambda job: setattr(job, "closed", True))
+    job = await stage.state.jobs.change(job.id, lambda job: setattr(job, "closed", job.closed or job.active))
+    deadline = time.monotonic() + CLOSING_SECONDS
+    while not job.tidied and job.status != "paused" and time.monotonic() < deadline:
+        await asyncio.sleep(0.05)
+        job = await stage.state.jobs.require(job.id)
+    return job
 
 
 def _require_sdk(job: Job) -> None:

@@ -139,7 +139,11 @@ class Scheduler:
         progress = (job.ledger.issued - len(job.ledger.pending), len(job.evals), run and run.received)
         waiting_for = found.waiting_for(job, training) if progress == self._progress else None
         self._progress = progress
-        await self._change(lambda job: setattr(job, "waiting_for", waiting_for))
+
+        def note(job: Job) -> None:
+            job.waiting_for, job.unattended = waiting_for, found.lacks_runners(job)
+
+        await self._change(note)
 
     async def _send(self, tickets: list[Ticket]) -> None:
         job, bus = self._job, self._stage.bus

@@ -7,6 +7,7 @@ from millrace_schemas.job import Job
 from millrace_schemas.job_spec import JobSpec
 from millrace_schemas.messages import Ticket
 from millrace_services.bus import GROUPS, QUEUES, RUNNER_TASKS, TASKS
+from millrace_services.leases import lease_key
 from millrace_services.stage import Stage
 
 
@@ -14,20 +15,25 @@ from millrace_services.stage import Stage
 class Whereabouts:
     by_lane: dict[str, set[str]]
     running: set[str]
+    has_a_learner: bool
 
     @classmethod
     async def look(cls, stage: Stage, job: str) -> "Whereabouts":
         # Each stage publishes before it acks, so looking in the order of the flow cannot miss a group.
         by_lane = {lane.name: await stage.bus.queued(lane, job) for lane in QUEUES}
-        return cls(by_lane, {each.stage for each in await stage.state.presence.all()})
+        running = {each.stage for each in await stage.state.presence.all()}
+        return cls(by_lane, running, await stage.state.leases.get(lease_key("learner", job)) is not None)
 
     def holds(self, ticket: Ticket) -> bool:
         return any(ticket.key in keys for keys in self.by_lane.values())
 
+    def lacks_runners(self, job: Job) -> bool:
+        return job.source == "runner" and runner_stage(job.id) not in self.running
+
     def waiting_for(self, job: Job, training: bool) -> str:
         sampling, judging = len(self.by_lane[TASKS.name]), len(self.by_lane[GROUPS.name])
         with_runners = len(self.by_lane[RUNNER_TASKS.name])
-        if with_runners and runner_stage(job.id) not in self.running:
+        if with_runners and self.lacks_runners(job):
             return f"a runner, as none is connected (`millrace runner JOB.toml --job {job.id}`)"
         if job.source == "sdk" and not job.ledger.pending:
             return "your loop to post groups"
@@ -39,7 +45,7 @@ class Whereabouts:
         }
         if absent := next((name for name, work in needed.items() if work and name not in self.running), None):
             return f"the {absent} stage, which is not running (`millrace run {absent}`)"
-        if training and not job.plan:
+        if training and not (job.plan and self.has_a_learner):
             return "a learner to take the job and load the model"
         if judging:
             return f"the judge to score {judging} groups"

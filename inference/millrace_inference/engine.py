@@ -55,7 +55,7 @@ class Engine:
         self._vocabulary: int = model.get_input_embeddings().num_embeddings
         self._end_tokens = _end_tokens(model, self.tokenizer)
         self._grammars = GrammarCompiler(self.tokenizer, self._vocabulary, self._end_tokens)
-        self._cores = CoreShare(settings.home_path / "cores", CORES, torch.set_num_threads)
+        self._cores = CoreShare(settings.cores_path, CORES, torch.set_num_threads)
         for layer in model.modules():
             if isinstance(layer, GradientCheckpointingLayer) and not on_gpu:
                 layer.register_forward_pre_hook(self._cores.rebalance)

@@ -1,6 +1,5 @@
 """The program in a Python reward's process: calls the function as its signature asks."""
 
-import inspect
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +7,9 @@ from msgspec import Struct
 
 from millrace_schemas.messages import Message, Trajectory
 from millrace_services.user_code.callables import Signature, import_callable, is_async
-from millrace_services.user_code.child import Pipes, start
+from millrace_services.user_code.child import resolved, start
 from millrace_services.user_code.returns import read_reward, too_slow, users_traceback
-from millrace_services.user_code.wire import Envelope, Loaded, Returned
+from millrace_services.user_code.wire import Loaded, Returned
 
 OFFERED = ("messages", "trajectory")
 ASYNC_CALLS = 64
@@ -38,21 +37,11 @@ class RewardFunction:
             place=signature.place,
         )
 
-    def answer_in_turn(self, pipes: Pipes) -> None:
-        """On the main thread, where a plain function may use signals and need not be thread-safe."""
-        loop = None
-        for id, call in pipes.requests(Call):
-            try:
-                returned = self._call(call)
-                if inspect.isawaitable(returned):  # an async function behind a plain decorator
-                    import asyncio
-
-                    loop = loop or asyncio.new_event_loop()
-                    returned = loop.run_until_complete(returned)
-                result = read_reward(returned)
-            except BaseException as error:
-                result = Returned(error=users_traceback(error))
-            pipes.send(Envelope.around(id, result))
+    def answer_now(self, call: Call) -> Returned:
+        try:
+            return read_reward(resolved(self._call(call)))
+        except BaseException as error:
+            return Returned(error=users_traceback(error))
 
     async def answer(self, call: Call) -> Returned:
         import asyncio
@@ -62,7 +51,8 @@ class RewardFunction:
             async with limit:
                 return read_reward(await self._call(call))
         except BaseException as error:
-            return Returned(error=too_slow(call.seconds) if limit.expired() else users_traceback(error))
+            late = limit.expired()
+            return Returned(error=too_slow(call.seconds) if late else users_traceback(error), stuck=late)
 
     def _call(self, call: Call) -> Any:
         offered = {name: getattr(call, name) for name in OFFERED if name in self._signature.named}
@@ -76,4 +66,4 @@ if __name__ == "__main__":
     if function.loaded.capacity > 1:
         pipes.answer_together(Call, function.answer)
     else:
-        function.answer_in_turn(pipes)
+        pipes.answer_in_turn(Call, function.answer_now)

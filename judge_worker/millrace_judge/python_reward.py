@@ -43,7 +43,9 @@ class PythonScorer:
                 call.messages = task.messages + attempt.messages
             if "trajectory" in wanted:
                 call.trajectory = attempt
-            return await process.call(call, Returned)
+            result = await process.call(call, Returned)
+            process.retired |= result.stuck
+            return result
 
         try:
             result = await self._pool.run(call)

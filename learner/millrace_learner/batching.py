@@ -57,13 +57,29 @@ class Selection:
         }
 
 
+def admit(group: Group, vocabulary: int, min_reward: float | None) -> None:
+    """Makes a group that has just arrived safe to train on. `min_reward` is the teacher's."""
+    for attempt in group.trajectories:
+        # On a GPU, one such id would spoil the process for every job.
+        if any(max(turn.prompt_ids + turn.sampled_ids, default=0) >= vocabulary for turn in attempt.turns):
+            attempt.error = f"it holds a token id beyond the model's {vocabulary}"
+        attempt.keep_within_bounds()
+        if (
+            group.demonstration
+            and min_reward is not None
+            and attempt.reward is not None
+            and attempt.reward < min_reward
+        ):
+            attempt.turns = []
+
+
 def _is_imitated(group: Group) -> bool:
-    return group.demonstration and bool(group.trajectories) and not group.cause
+    return group.demonstration and not group.cause and any(each.turns for each in group.trajectories)
 
 
 def outcome_of(group: Group, job: Job, max_staleness: int) -> Outcome:
     if group.demonstration:
-        return "trained" if _is_imitated(group) else "failed"
+        return "trained" if _is_imitated(group) else "failed" if group.cause else "tied"
     rewards = rewards_of(group)
     if group.error or len(rewards) < 2:
         return "failed"

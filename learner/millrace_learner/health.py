@@ -41,6 +41,11 @@ class Health:
             return EarlyStop(cause, failed=True)
         if self._barren < (self._barren_limit if step else FEWEST_BARREN_GROUPS):
             return None
+        if self._recent[-1].demonstration:
+            cause = (
+                f"The teacher's last {self._barren} attempts all scored below min_reward; try a lower one."
+            )
+            return EarlyStop(cause, failed=True)
         if step and (collapse := self._collapse()):
             return EarlyStop(collapse, failed=True)
         rewards = [

@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
+import math
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Executor
 from typing import TYPE_CHECKING, TypeVar
 
@@ -12,7 +13,7 @@ import msgspec
 import structlog
 
 from millrace_learner.advantages import examples_of
-from millrace_learner.batching import Selection, select
+from millrace_learner.batching import Selection, admit, select
 from millrace_learner.checkpoints import Checkpoints, Start, versions_to_keep
 from millrace_learner.health import Health
 from millrace_learner.warmup import Turning, after_probe, after_warmup_step
@@ -35,7 +36,8 @@ T = TypeVar("T")
 log = structlog.get_logger()
 GROUPS_HELD = 8192
 MOST_STARTS = 5
-IDLE_SECONDS = 120  # then a job whose user posts no groups makes way for others
+# A job whose user sends no groups gives up its model after this long, and sooner where another job waits.
+IDLE_SECONDS, YIELD_SECONDS = 600, 2
 
 
 class Fenced(Exception):
@@ -47,12 +49,13 @@ class ComputeFailed(MillraceError):
 
 
 def needs_a_learner(job: Job) -> bool:
-    idle = job.source == "sdk" and bool(job.plan) and not job.ledger.pending
-    return job.active and not job.training_is_over and not idle
+    idle = job.unattended or (job.source == "sdk" and not job.ledger.pending)
+    return job.active and not job.training_is_over and not (idle and job.plan)
 
 
 class JobRun:
-    def __init__(self, stage: Stage, job: Job, compute: Executor) -> None:
+    def __init__(self, stage: Stage, job: Job, compute: Executor, queueing: Collection[str] = ()) -> None:
+        self._queueing = queueing
         self._stage, self._job, self._compute = stage, job, compute
         self._spec = JobSpec.model_validate(job.spec)
         self._token = secrets.token_hex(4)
@@ -113,7 +116,7 @@ class JobRun:
     def _load(self, start: Start) -> "Trainer":
         from millrace_learner.trainer import Trainer  # torch is imported only once there is work
 
-        cores_folder = self._stage.settings.home_path / "cores"
+        cores_folder = self._stage.settings.cores_path
         self._trainer = Trainer(self._job.versions[0].base_model, self._spec.train, start, cores_folder)
         return self._trainer
 
@@ -124,10 +127,8 @@ class JobRun:
 
     async def _hold(self, group: Group) -> None:
         """Keeps the message unacked until a commit has settled its group."""
-        if group.demonstration and (teacher := self._spec.teacher) and teacher.min_reward is not None:
-            for attempt in group.trajectories:
-                if attempt.reward is not None and attempt.reward < teacher.min_reward:
-                    attempt.error = "the teacher's attempt scored below min_reward"
+        assert self._trainer
+        admit(group, self._trainer.vocabulary, self._spec.teacher.min_reward if self._spec.teacher else None)
         _, settled = self._waiting.setdefault(group.ticket.index, (group, asyncio.Event()))
         self._arrived.set()
         await settled.wait()
@@ -141,7 +142,8 @@ class JobRun:
             self._arrived.clear()
             selection = select(await self._pending_groups(), self._job, self._spec.train.max_staleness)
             if selection is None or not self._job.active:
-                if not needs_a_learner(self._job) and time.monotonic() - busy_at > IDLE_SECONDS:
+                patience = YIELD_SECONDS if self._queueing else IDLE_SECONDS
+                if not needs_a_learner(self._job) and time.monotonic() - busy_at > patience:
                     return
                 await happened(self._arrived, 1)
             elif selection.leftovers:
@@ -187,6 +189,7 @@ class JobRun:
             turning = after_warmup_step(self._job, self._spec.train)
         step = self._job.step + 1
         metrics |= selection.metrics(self._job.step) | {"update_seconds": time.monotonic() - started}
+        metrics = {name: value for name, value in metrics.items() if math.isfinite(value)}
         manifest = Manifest(
             checkpoint=checkpoint_id(step, self._token),
             parent=self._job.checkpoint,
@@ -237,7 +240,8 @@ class JobRun:
                 job.judge_usage.add(group.judge_usage)
             job.last_batch, job.learner_starts = len(selection.groups), 0
             job.warmup_steps += bool(version) and job.phase == "warmup"
-            job.phase = turning.phase if turning else job.phase
+            if turning:
+                job.phase, job.warmup_planned = turning.phase, job.warmup_steps + turning.steps
             if version:
                 manifest, job.versions[job.step + 1] = version
                 job.step, job.checkpoint, job.last_metrics = (

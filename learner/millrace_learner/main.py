@@ -20,11 +20,12 @@ def _return_memory() -> None:
 
 async def serve(stage: Stage) -> None:
     compute = ThreadPoolExecutor(1, "learner")
+    queueing: set[str] = set()
 
     async def train(job: Job) -> None:
         try:
-            await JobRun(stage, job, compute).run()
+            await JobRun(stage, job, compute, queueing).run()
         finally:
             compute.submit(_return_memory)
 
-    await claim_jobs(stage, needs_a_learner, train, JOBS_AT_ONCE)
+    await claim_jobs(stage, needs_a_learner, train, JOBS_AT_ONCE, queueing)

@@ -46,6 +46,7 @@ class Trainer:
         self._method = METHODS[train.method](base_model, train, start, str(dtype.value), device)
         model, base, self.scorer = self._method.model, self._method.base, self._method.scorer
         self.parameters = {name: each for name, each in model.named_parameters() if each.requires_grad}
+        self.vocabulary: int = config.get_text_config().vocab_size
         width = config.get_text_config().hidden_size
         rate, warmup_rate = plan.choose_learning_rate(train, width), plan.choose_warmup_rate(train, width)
         self._rate, self._warmup_rate, self._imitating = float(rate.value), float(warmup_rate.value), False

@@ -16,6 +16,7 @@ SIGNAL_TO_END = 0.5  # higher: once it has begun, warming up is far cheaper than
 class Turning(NamedTuple):
     phase: Phase
     reason: str = ""  # for the user, where there is something to say
+    steps: int = 0  # of the round of warm-up that begins
 
 
 def after_probe(probe: Selection, job: Job) -> Turning | None:
@@ -29,7 +30,7 @@ def after_probe(probe: Selection, job: Job) -> Turning | None:
     )
     if len(probe.trainable) + solved >= scored * (SIGNAL_TO_END if job.warmup_steps else SIGNAL_TO_SKIP):
         return Turning("rl", f"{found}, so RL begins")
-    return Turning("warmup", f"only {found}, so the model warms up for {ROUND_STEPS} steps")
+    return Turning("warmup", f"only {found}, so the model warms up for {ROUND_STEPS} steps", ROUND_STEPS)
 
 
 def after_warmup_step(job: Job, train: TrainSpec) -> Turning | None:
@@ -37,6 +38,6 @@ def after_warmup_step(job: Job, train: TrainSpec) -> Turning | None:
     made = job.warmup_steps + 1
     if made >= train.most_warmup_steps:
         return Turning("rl", f"the warm-up has had its {made} steps, so RL begins")
-    if train.warmup == "auto" and made % ROUND_STEPS == 0:
+    if made >= job.warmup_planned:
         return Turning("probe")
     return None

@@ -21,11 +21,12 @@ from millrace_schemas.replies import ContextFull, Sampler
 from millrace_services.user_code.pool import ProcessPool
 from millrace_services.user_code.process import ProcessLost, UserProcess
 from millrace_services.user_code.returns import too_slow
-from millrace_services.user_code.wire import Returned
 from millrace_services.waiting import all_of, first_of
 
 if TYPE_CHECKING:
     from millrace_rollout.mcp_tools import Toolbox
+
+CLOSE_SECONDS = 1.5
 
 
 class Agent:
@@ -57,6 +58,10 @@ class Agent:
 
             async def ask(process: UserProcess) -> list[Tool]:
                 async with self._environment(process, task) as (start, _):
+                    if start.reward.error and not start.tools and _has_calls(task):
+                        raise BadInput(
+                            f"the demonstration needs `tools`, as setup failed: {start.reward.error}"
+                        )
                     return start.tools
 
             tools = tools + await self._pool.run(ask)
@@ -92,9 +97,7 @@ class Agent:
         try:
             yield await _ask(process, Setup(number, seconds, limit, task.fields)), act
         finally:
-            with contextlib.suppress(ProcessLost):
-                if not _cancelling():
-                    await _ask(process, Leave(number, seconds))
+            await _leave(process, Leave(number, seconds))
 
     async def _with_function(
         self, task: Task, sampler: Sampler, plan: Plan, process: UserProcess
@@ -107,23 +110,31 @@ class Agent:
                 await first_of(asyncio.wait([running]), recording.stalled(seconds))
                 if running.done():
                     return recording.finish(running.result().reward)
-                with contextlib.suppress(ProcessLost):
-                    await _ask(process, Leave(number, seconds))
-                await running
-                return recording.finish(Returned(error=too_slow(seconds)))
+                process.retired = True
+                raise ProcessLost(too_slow(seconds), "suspect")
             finally:
-                running.cancel()
+                if running.cancel():
+                    await _leave(process, Leave(number, seconds))
 
 
 async def _ask(process: UserProcess, request: Request) -> Outcome:
     outcome = await process.call(request, Outcome, watched=isinstance(request, Run))
-    process.retired |= outcome.stuck
+    if outcome.reward.stuck:  # the time may have gone to another attempt that blocked the event loop
+        process.retired = True
+        raise ProcessLost(str(outcome.reward.error), "suspect")
     return outcome
 
 
-def _cancelling() -> bool:
+async def _leave(process: UserProcess, request: Leave) -> None:
+    """Also after a cancellation, so that an environment is closed, though then with less patience."""
     task = asyncio.current_task()
-    return bool(task and task.cancelling())
+    await asyncio.wait(
+        [process.begin(request)], timeout=CLOSE_SECONDS if task and task.cancelling() else None
+    )
+
+
+def _has_calls(task: Task) -> bool:
+    return any(each.get("tool_calls") for each in task.messages)
 
 
 async def single_replies(task: Task, sampler: Sampler, plan: Plan) -> list[Trajectory]:

@@ -46,4 +46,3 @@ class Outcome(Struct, kw_only=True):
     tools: list[Tool] = []
     reward: Returned = field(default_factory=Returned)
     done: bool = False
-    stuck: bool = False  # some of the user's code may be running still

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from itertools import dropwhile
 
 import msgspec
 
@@ -10,6 +11,7 @@ from millrace_rollout.trajectories import add_own_reward, add_reply
 from millrace_schemas.errors import BadInput
 from millrace_schemas.messages import Finish, Message, Task, Trajectory
 from millrace_schemas.replies import ContextFull, Prompt, Reply, Sampler
+from millrace_schemas.reward_spec import OWN_REWARD
 from millrace_services.user_code.wire import Returned
 
 
@@ -52,9 +54,14 @@ class Recording:
         """Its turns are those of every call; its messages are the last call's. Raises what was our fault."""
         if self._failure:
             raise self._failure
-        if not (self._cut_off and returned.error):
-            add_own_reward(self._trajectory, returned)
-        self._trajectory.finish = self._cut_off or self._trajectory.finish
+        trajectory = self._trajectory
+        if returned.error and self._calls >= self._max_turns and _calls_a_tool(trajectory):
+            self._cut_off = "turns"  # a framework with the same limit gives up before we refuse it
+        trajectory.finish = self._cut_off or trajectory.finish
+        if returned.error and trajectory.finish != "stop" and not returned.stuck:
+            trajectory.reasons[OWN_REWARD] = returned.error
+        else:
+            add_own_reward(trajectory, returned)
         if not self._trajectory.messages and not self._trajectory.error:
             self._trajectory.error = (
                 "the rollout function never called the model; use its `client`, "
@@ -79,5 +86,14 @@ class Recording:
             self._active_at = time.monotonic()
 
     def _after_the_task(self, messages: list[Message]) -> list[Message]:
-        own = self._task.messages
-        return messages[len(own) :] if messages[: len(own)] == own else list(messages)
+        """Frameworks bring a system message of their own, so those are left out of the comparison."""
+        own, seen = (list(dropwhile(_is_system, each)) for each in (self._task.messages, messages))
+        return seen[len(own) :] if own and seen[: len(own)] == own else list(messages)
+
+
+def _is_system(message: Message) -> bool:
+    return bool(message["role"] == "system")
+
+
+def _calls_a_tool(trajectory: Trajectory) -> bool:
+    return any(each.get("tool_calls") for each in trajectory.messages[-1:])

@@ -6,6 +6,7 @@ from millrace_schemas.reward_spec import OWN_REWARD
 from millrace_services.user_code.wire import Returned
 
 CUT_OFF = ("turns", "truncated")
+NO_REWARD = "your code gave this attempt no reward; return a number, or rely on [[rewards]] alone"
 
 
 def add_reply(trajectory: Trajectory, reply: Reply) -> None:
@@ -34,9 +35,9 @@ def settle_own_rewards(attempts: list[Trajectory], expected: bool) -> None:
     for attempt in attempts if given or expected else ():
         if attempt.error or OWN_REWARD in attempt.parts:
             continue
-        if attempt.finish in CUT_OFF:
+        # Code may well fail on a reply that ran out of tokens; if it never succeeds, though, it has a bug.
+        raised = attempt.reasons.get(OWN_REWARD) if attempt.finish == "length" else None
+        if attempt.finish in CUT_OFF or (raised and given):
             attempt.parts[OWN_REWARD] = min([0.0, *given])
         else:
-            attempt.error = (
-                "your code gave this attempt no reward; return a number, or rely on [[rewards]] alone"
-            )
+            attempt.error = raised or NO_REWARD

@@ -57,7 +57,7 @@ class JobView(BaseModel):
     base_model: str
     status: Status
     step: int
-    steps: int = Field(description="The job file's, and those of the warm-up so far.")
+    steps: int = Field(description="The job file's, and those planned for the warm-up.")
     phase: Phase
     warmup_steps: int
     source: Source

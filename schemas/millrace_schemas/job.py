@@ -26,6 +26,8 @@ MOVES: dict[Status, set[Status]] = {
     "cancelled": set(),
 }
 
+MOST_EVALS, DETAILED_EVALS = 1000, 20  # the record must fit in one message; the events keep them all
+
 
 class Choice(Struct):
     """A setting that the learner picked, and why."""
@@ -96,6 +98,7 @@ class Job(Stored, kw_only=True):
     resumes: int = 0
     tidied: bool = False  # its queues are cleared and its last event is out
     posted: list[PostedBatch] = []  # the unsettled and the last few, oldest first
+    unattended: bool = False  # it needs runners, and has none
     closed: bool = False  # the user's loop will post no more
 
     # Written by the learner whose token is in `learner`.
@@ -106,6 +109,7 @@ class Job(Stored, kw_only=True):
     step: int = 0
     phase: Phase = "rl"
     warmup_steps: int = 0  # made so far; they count in `step`, and come on top of the job file's `steps`
+    warmup_planned: int = 0  # where the present round of it ends
     checkpoint: str | None = None
     versions: dict[int, Policy]  # by step: those still kept
     last_batch: int = 0  # groups that the last update settled, ties included
@@ -126,7 +130,7 @@ class Job(Stored, kw_only=True):
 
     @property
     def last_step(self) -> int:
-        return self.warmup_steps + int(self.spec["train"]["steps"])
+        return max(self.warmup_steps, self.warmup_planned) + int(self.spec["train"]["steps"])
 
     @property
     def training_is_over(self) -> bool:
@@ -147,6 +151,18 @@ class Job(Stored, kw_only=True):
         if not self.evals:
             return None
         return max(self.evals, key=lambda each: (each.reward, each.step == 0, each.step)).step
+
+    def add_evaluation(self, result: Evaluation) -> None:
+        """Older ones lose their details, and are at last thinned out."""
+        others = [each for each in self.evals if each.step != result.step]
+        self.evals = sorted([*others, result], key=lambda each: each.step)
+        landmarks = {self.evals[0].step, self.warmup_steps, self.best_step}
+        older = [each for each in self.evals[:-DETAILED_EVALS] if each.step not in landmarks]
+        for each in older:
+            each.parts, each.metrics, each.environments = {}, {}, {}
+        if len(self.evals) > MOST_EVALS:
+            dropped = {each.step for each in older[::2]}
+            self.evals = [each for each in self.evals if each.step not in dropped]
 
     def evals_due(self, every: int) -> list[int]:
         """The evaluations not yet made: at step 0, after the warm-up, and every so many steps from there."""
@@ -180,6 +196,7 @@ class Job(Stored, kw_only=True):
         if self.status == "failed":
             if not self.tidied:
                 raise Conflict(f"job {self.id} has only just failed; try again in a moment")
+            self.closed = False
             self.tidied, self.finished_at, self.early_stop, self.learner_starts = False, None, None, 0
         self.resumes += status == "queued"
         self.status, self.error, self.waiting_for = status, error, None

@@ -9,6 +9,9 @@ from msgspec import Struct, field
 
 from millrace_schemas.codec import Stored
 
+LARGEST_SCORE = 1e30
+NAME_CHARACTERS = 100
+
 Message = dict[str, Any]
 """A chat message in OpenAI's shape, with `content` as a string or None."""
 Tool = dict[str, Any]
@@ -78,6 +81,17 @@ class Trajectory(Struct, kw_only=True):
     metrics: dict[str, float] = {}
     reasons: dict[str, str] = {}
     error: str | None = None
+
+    def keep_within_bounds(self) -> None:
+        """Scores come from users' code and runners, and what is made of them goes into the job's record."""
+        if self.reward is not None and not abs(self.reward) <= LARGEST_SCORE:
+            self.error = f"the reward {self.reward:g} is too large; keep it within {LARGEST_SCORE:g}"
+        if self.error:
+            self.reward = None
+        self.parts, self.metrics = (
+            {name[:NAME_CHARACTERS]: value for name, value in named.items() if abs(value) <= LARGEST_SCORE}
+            for named in (self.parts, self.metrics)
+        )
 
     @property
     def completion(self) -> str:

@@ -60,7 +60,6 @@ class CoreShare:
     """
 
     def __init__(self, folder: Path, cores: int, set_threads: Callable[[int], object]) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
         self._folder, self._cores, self._set_threads = folder, cores, set_threads
         self._own = folder / secrets.token_hex(6)
         self._threads = 0
@@ -68,6 +67,7 @@ class CoreShare:
 
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:
+        self._folder.mkdir(0o700, parents=True, exist_ok=True)  # each time: temporary folders get cleared
         with self._own.open("w") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             try:
@@ -81,7 +81,7 @@ class CoreShare:
 
     def rebalance(self, *_hook_arguments: object) -> None:
         """Cheap enough to call before every layer, from the thread that computes."""
-        others = sum(_is_locked(path) for path in self._folder.iterdir() if path != self._own)
+        others = sum(_is_locked(path) for path in self._folder.glob("*") if path != self._own)
         threads = max(1, self._cores // (1 + others))
         if threads != self._threads:
             self._set_threads(threads)

@@ -14,6 +14,7 @@ from millrace_schemas.completions import Completion, Sampling
 from millrace_schemas.errors import BadInput, MillraceError, Unavailable, describe
 from millrace_schemas.messages import LoadReply, LoadRequest, Policy
 from millrace_schemas.records import Presence
+from millrace_schemas.replies import ContextFull
 from millrace_services.bus import BROKER_AWAY
 from millrace_services.stage import Stage
 
@@ -28,10 +29,6 @@ REMEMBERED_POLICIES = 256
 
 def load_subject(replica: str) -> str:
     return f"millrace.load.{replica}"
-
-
-class ContextFull(BadInput):
-    """The prompt leaves the model no room to reply."""
 
 
 class LoadFailed(MillraceError):

@@ -18,13 +18,17 @@ log = structlog.get_logger()
 LOOK_SECONDS = 1.0
 
 
+def lease_key(stage: str, job: str) -> str:
+    return f"{stage}-{job}"
+
+
 class Lease:
     """Expires unless renewed. It saves wasted work; the job's compare-and-set is what keeps data safe."""
 
     def __init__(self, stage: Stage, job: str) -> None:
         self._leases = stage.state.leases
         self._seconds = stage.settings.lease_seconds
-        self._key = f"{stage.name}-{job}"
+        self._key = lease_key(stage.name, job)
         self._holder = LeaseHolder(token=secrets.token_hex(6))
 
     async def take(self) -> bool:
@@ -34,6 +38,9 @@ class Lease:
             return False
         swapped = await self._leases.swap(self._key, self._holder, revision)
         return swapped or await self._leases.get(self._key) == self._holder
+
+    async def is_free(self) -> bool:
+        return await self._leases.get(self._key) is None
 
     async def keep(self) -> None:
         """Returns once another process holds the lease."""
@@ -55,8 +62,12 @@ async def claim_jobs(
     wanted: Callable[[Job], bool],
     work: Callable[[Job], Coroutine[Any, Any, None]],
     limit: int | None = None,
+    queueing: set[str] | None = None,
 ) -> None:
-    """Runs `work` on each wanted job, oldest first, for as long as this process holds its lease."""
+    """Runs `work` on each wanted job, oldest first, for as long as this process holds its lease.
+
+    `queueing` is kept filled with the wanted jobs that nobody holds, and that `limit` leaves no room for.
+    """
     held: dict[str, asyncio.Task[None]] = {}
     final: set[str] = set()
     changed = asyncio.Event()
@@ -73,12 +84,19 @@ async def claim_jobs(
             del held[job.id]
 
     async def look() -> None:
+        unserved = set()
         for job in sorted(await stage.state.jobs.all(skip=final | set(held)), key=lambda job: job.created_at):
+            lease = Lease(stage, job.id)
             if not wanted(job):
                 if not MOVES[job.status]:
                     final.add(job.id)
-            elif (limit is None or len(held) < limit) and await (lease := Lease(stage, job.id)).take():
+            elif limit is not None and len(held) >= limit:
+                unserved |= {job.id} if await lease.is_free() else set()
+            elif await lease.take():
                 held[job.id] = asyncio.create_task(hold(job, lease))
+        if queueing is not None:
+            queueing.clear()
+            queueing.update(unserved)
 
     async def keep_looking() -> None:
         while True:

@@ -1,6 +1,7 @@
 """Settings, read from MILLRACE_* environment variables."""
 
 import os
+import tempfile
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -43,6 +44,16 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def home_path(self) -> Path:
         return Path(self.home).expanduser().absolute()
+
+    @property
+    def cores_path(self) -> Path:
+        """Where processes say that they are computing. A user's stacks share it, as they do the cores."""
+        shared = Path(tempfile.gettempdir(), f"millrace-cores-{os.getuid()}")
+        return (
+            shared
+            if not shared.exists() or shared.lstat().st_uid == os.getuid()
+            else self.home_path / "cores"
+        )
 
     @property
     def store_url(self) -> str:

@@ -7,17 +7,19 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Generic
 
+import structlog
 from nats.aio.subscription import Subscription
 from nats.js import api
 from nats.js.errors import APIError, KeyNotFoundError, KeyWrongLastSequenceError
 from nats.js.kv import KeyValue
 
-from millrace_schemas.codec import S, from_json, to_json
+from millrace_schemas.codec import S, Unreadable, from_json, to_json
 from millrace_schemas.errors import NotFound, Unavailable
 from millrace_schemas.job import Job
 from millrace_schemas.records import ApiKey, LeaseHolder, Model, Presence
 from millrace_services.bus import WRONG_LAST_SEQUENCE, Bus, patiently
 
+log = structlog.get_logger()
 CONTENTION_TRIES = 200
 
 
@@ -63,16 +65,16 @@ class Table(Generic[S]):
 
     async def all(self, skip: Container[str] = ()) -> list[S]:
         keys = map(_unescape, await self._bus.subjects(f"KV_{self._name}", f"$KV.{self._name}"))
-        values = await asyncio.gather(*(self.get(key) for key in sorted(keys) if key not in skip))
+        values = await asyncio.gather(*(self._readable(key) for key in sorted(keys) if key not in skip))
         return [value for value in values if value is not None]
 
     async def put(self, key: str, value: S) -> None:
-        await patiently(lambda: self._bucket.put(_escape(key), to_json(value)))
+        await patiently(lambda: self._bucket.put(_escape(key), self._encode(value)))
 
     async def swap(self, key: str, value: S, revision: int) -> bool:
         """Writes only if the record is still at `revision`."""
         try:
-            await patiently(lambda: self._bucket.update(_escape(key), to_json(value), last=revision))
+            await patiently(lambda: self._bucket.update(_escape(key), self._encode(value), last=revision))
         except KeyWrongLastSequenceError:
             return False
         except APIError as error:
@@ -110,6 +112,18 @@ class Table(Generic[S]):
 
         subject = f"$KV.{self._name}.{'>' if key is None else _escape(key)}"
         return await self._bus.client.subscribe(subject, cb=notify)
+
+    async def _readable(self, key: str) -> S | None:
+        try:
+            return await self.get(key)
+        except Unreadable as error:  # one such record must not stop the work on all others
+            log.warning("skipped a record", table=self._name, key=key, error=str(error))
+            return None
+
+    def _encode(self, value: S) -> bytes:
+        data = to_json(value)
+        from_json(data, self._kind)  # JSON turns an infinity into null, which could never be read back
+        return data
 
     def _missing(self, key: str) -> NotFound:
         return NotFound(f'there is no {self._kind.__name__.lower()} "{key}"')

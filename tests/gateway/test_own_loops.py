@@ -11,7 +11,7 @@ import millrace
 from millrace_services.bus import SCORED
 from tests.gateway.conftest import KEY
 from tests.pipeline import eventually
-from tests.tiny_models import save_tiny_model
+from tests.tiny_models import SMOL
 
 SETTINGS = {"group_size": 4, "max_tokens": 8, "lora_rank": 2, "dtype": "float32"}
 
@@ -46,7 +46,7 @@ async def test_a_loop_samples_trains_evaluates_forks_and_resumes(deployment):
         first, second = await asyncio.gather(
             model.train(own), fork.train(foreign + await fork.gather(["e"], letters))
         )
-        assert (first.version, second.version, second.stale, second.trained) == ("tiny@2", "other@1", 0, 2)
+        assert (first.version, second.version, second.stale, second.trained) == ("tiny@2", "other@1", 1, 1)
         with pytest.raises(millrace.BadInput, match=r"group_sise.*choose from"):
             await session.create_model("x", deployment.base, group_sise=2)
         with pytest.raises(millrace.MillraceError, match="ZeroDivisionError"):
@@ -86,12 +86,12 @@ async def test_a_posted_batch_trains_once_though_it_is_repeated_and_the_broker_l
             assert (refusal.status_code, cause in refusal.json()["error"]["message"]) == (400, True), cause
 
 
-async def test_ruler_ranks_a_group_with_a_judge_that_the_gateway_serves(deployment, tmp_path):
-    judge = save_tiny_model(tmp_path / "judge", max_position_embeddings=8192)
+async def test_ruler_ranks_a_group_with_a_judge_that_the_gateway_serves(deployment):
     await deployment.start("gateway", "inference")
     async with millrace.connect(deployment.url, KEY) as session:
         model = await session.create_model("tiny", deployment.base, **SETTINGS | {"group_size": 2})
-        group = await millrace.ruler(await model.sample("a"), model=judge, mode="listwise")
+        group = await millrace.ruler(await model.sample("a"), model=SMOL)
+    assert group.cause is None
     assert all(0 <= each.reward <= 1 for each in group.trajectories) and group.judge_usage.calls
 
 
@@ -144,3 +144,16 @@ async def test_a_base_model_is_served_with_tools_and_as_a_stream(deployment):
     assert json.loads(call.function.arguments) in ({"n": 1}, {"n": 2})
     assert streamed.choices[0].message.tool_calls[0].function.arguments == call.function.arguments
     assert streamed.usage.completion_tokens > 0
+
+
+async def test_jobs_whose_users_have_gone_make_way_for_others(deployment):
+    await deployment.start("gateway", "learner", "inference")
+    spec = {"name": "left", "base_model": deployment.base, "data": {"train": "t"}, "train": SETTINGS}
+    sets = {"train_tasks": await deployment.upload(1), "eval_tasks": await deployment.upload(1)}
+    await deployment.http.post("/v1/jobs", json={"spec": spec, "source": "runner", **sets})
+    async with millrace.connect(deployment.url, KEY) as session:
+        models = [await session.create_model(name, deployment.base, **SETTINGS) for name in "abc"]
+        steps = [
+            await each.train(await each.gather(["a", "b"], letters), timeout=90) for each in models[::-1]
+        ]
+    assert [each.version for each in steps] == ["c@1", "b@1", "a@1"]

@@ -97,7 +97,7 @@ async def test_a_job_with_no_signal_warms_up_and_goes_on_to_rl(train, monkeypatc
     assert (job["status"], phases[0], phases[-1]) == ("succeeded", "warmup", "rl")
     assert [each["phase"] for each in steps_of(events)] == ["warmup"] * warmed + ["rl"] * 2
     assert [each["step"] for each in job["evals"]] == [0, warmed, warmed + 2]
-    assert job["evals"][0]["reward"] == 0 < job["evals"][1]["reward"]
+    assert job["evals"][0]["reward"] == 0 < steps_of(events)[warmed]["reward"]
     assert steps_of(events)[warmed]["ratio_error"] < 1e-3
     counts = dict(job["groups"])
     assert (counts.pop("issued"), counts["pending"], counts["failed"]) == (sum(counts.values()), 0, 0)

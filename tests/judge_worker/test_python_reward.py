@@ -81,6 +81,18 @@ async def test_async_calls_overlap_and_a_late_one_is_cancelled(panel, python_rew
     assert "did not return in 1 s" in group.cause
 
 
+async def test_threads_that_hang_in_an_async_reward_do_not_starve_later_calls(panel, python_reward):
+    source = """
+        import asyncio, time
+        async def score(completion):
+            await asyncio.to_thread(time.sleep, 999 if completion == "late" else 0)
+            return 1
+    """
+    judges = panel(python_reward(source, timeout=1))
+    assert rewards_of(await scored(judges, *["late"] * 40)) == [None] * 40
+    assert rewards_of(await scored(judges, "a")) == [1]
+
+
 async def test_plain_calls_that_wait_overlap(panel, python_reward):
     source = """
         import pathlib, time

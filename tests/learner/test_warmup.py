@@ -1,7 +1,7 @@
 import pytest
 
 from millrace_learner.advantages import examples_of
-from millrace_learner.batching import select
+from millrace_learner.batching import admit, outcome_of, select
 from millrace_learner.warmup import ROUND_STEPS, after_probe, after_warmup_step
 from millrace_schemas.job import Evaluation
 from millrace_schemas.job_spec import TrainSpec
@@ -46,7 +46,9 @@ def test_a_probe_decides_by_the_share_of_groups_with_a_signal(warmup_steps, rewa
     ],
 )
 def test_a_warm_up_goes_in_rounds_unless_its_length_is_set(warmup, made, phase):
-    turning = after_warmup_step(probing(made - 1), TrainSpec(warmup=warmup))
+    job = probing(made - 1)
+    job.warmup_planned = ROUND_STEPS if warmup == "auto" else warmup
+    turning = after_warmup_step(job, TrainSpec(warmup=warmup))
     assert (turning and turning.phase) == phase
 
 
@@ -79,3 +81,22 @@ def test_wins_and_losses_are_advantages_as_they_stand_and_each_environment_has_i
     binary.task = type(binary.task)(messages=[], environment="other")
     advantages = [each.advantage for each in examples_of([pairwise, graded, binary], "auto")]
     assert advantages == pytest.approx([1, 1, 0, -1, 1, -1, 3, -1, -1, -1])
+
+
+def test_a_teachers_poor_attempt_is_passed_over_and_is_no_failure():
+    groups = [scored_group(index, [reward]) for index, reward in enumerate([0.2, 0.9])]
+    for group in groups:
+        group.demonstration = True
+        admit(group, 100, min_reward=0.5)
+    assert [(outcome_of(each, probing(), 4), each.cause) for each in groups] == [
+        ("tied", None),
+        ("trained", None),
+    ]
+
+
+def test_foreign_ids_and_huge_scores_cost_their_attempt():
+    group = scored_group(0, [1e308, 0, 1, 1])
+    group.trajectories[1].metrics = {"huge": 1e308, "n" * 999: 1.0}
+    admit(group, vocabulary=13, min_reward=None)
+    assert [each.reward for each in group.trajectories] == [None, 0, 1, None]
+    assert group.trajectories[1].metrics == {"n" * 100: 1}

@@ -1,12 +1,17 @@
+import asyncio
+import dataclasses
 import sys
 
+import numpy
 import pytest
 
 from millrace_rollout.agent_program import agent_program
+from millrace_rollout.observations import read_setup, read_step
 from millrace_schemas.errors import BadInput, Unavailable
 from millrace_schemas.messages import Task
 from millrace_schemas.replies import ContextFull
 from millrace_services.user_code.process import check_program
+from tests.pipeline import eventually
 from tests.rollout_worker.agents import TASK, Scripted, calling, environment_spec, own_rewards, plan
 
 GUESSING = """
@@ -58,6 +63,7 @@ async def test_each_attempt_has_a_fresh_environment_whose_rewards_add_up(agent, 
         ("def", "os._exit(3)", "exited (3)"),
         ("def", "time.sleep(999)", "did not return in 1 s"),
         ("async def", "time.sleep(999)", "did not return in 1 s"),
+        ("def", "dict(reward=1, finished=True)", "anything else inside info"),
         ("def", "'x' * 10**7", "return a dict with observation"),
         ("def", "dict(reward=float('nan'), done=True)", "not a finite number"),
         ("def", "dict(done=True)", "gave this attempt no reward"),
@@ -105,9 +111,59 @@ async def test_a_conversation_that_outgrows_the_context_is_truncated_and_keeps_i
     assert (attempt.finish, len(attempt.turns), own_rewards([attempt])) == ("truncated", 1, [-0.25])
 
 
-async def test_an_outage_of_ours_is_raised_and_not_blamed_on_the_attempt(agent):
+async def test_an_outage_of_ours_is_raised_and_every_environment_is_still_closed(agent, tmp_path):
+    class DownForTheLast(Scripted):
+        async def reply(self, prompt):
+            self.prompts.append(prompt)
+            if len(self.prompts) < 4:
+                await asyncio.Event().wait()
+            raise Unavailable("down")
+
     with pytest.raises(Unavailable):
-        await agent(GUESSING.format(kind="def")).attempts(TASK, Scripted(Unavailable("down")), plan(2))
+        await agent(GUESSING.format(kind="def")).attempts(TASK, DownForTheLast(), plan(4))
+    await eventually(lambda: (tmp_path / "closed").exists() and (tmp_path / "closed").read_text() == "xxxx")
+
+
+async def test_plain_steps_take_turns_on_the_main_thread_and_pay_only_for_their_own_time(agent):
+    source = """
+        import contextlib, io, os, signal, sqlite3, time
+        DB = sqlite3.connect(":memory:")
+        class Env:
+            def step(self, action):
+                signal.signal(signal.SIGALRM, signal.SIG_IGN)
+                with contextlib.redirect_stdout(io.StringIO()) as out:
+                    time.sleep(0.15)
+                    print(DB.execute("select 7").fetchone()[0])
+                return dict(reward=out.getvalue() == "7\\n", done=True, info=dict(process=os.getpid()))
+    """
+    attempts = await agent(source, timeout=2.0).attempts(TASK, Scripted("a"), plan(20))
+    assert own_rewards(attempts) == [1] * 20
+    assert len({each.metrics["process"] for each in attempts}) > 1
+
+
+def test_gymnasium_and_structured_returns_are_read_as_meant():
+    assert read_setup(("Guess.", {"secret": 7}), 100) == [{"role": "user", "content": "Guess."}]
+    Result = dataclasses.make_dataclass("Result", ["done", "reward", "observation"])
+    board = {"cells": numpy.arange(2), "turn": numpy.int64(3)}
+    for returned in [(board, 1, False, True, {}), Result(True, numpy.float32(1), board)]:
+        outcome = read_step(returned, 100, 0)
+        assert (outcome.done, outcome.reward.value) == (True, 1)
+        assert outcome.observation[0]["content"] == '{"cells": [0, 1], "turn": 3}'
+    assert [each["content"] for each in read_step({"observation": ["r1", 2]}, 100, 2).observation] == [
+        "r1",
+        "2",
+    ]
+    with pytest.raises(BadInput, match="has no text"):
+        read_step({"observation": object()}, 100, 0)
+
+
+async def test_a_demonstration_gets_the_tools_even_where_its_row_cannot_set_the_environment_up(agent):
+    source = "class Env:\n {}\n def setup(self, menu): self.tools = []\n def step(self, action): ..."
+    shown = Task(messages=[*TASK.messages, calling(("add", {}))])
+    [tool] = await agent(source.format("tools = [dict(name='add')]")).tools(shown)
+    assert tool["function"]["name"] == "add"
+    with pytest.raises(BadInput, match="needs `tools`, as setup failed"):
+        await agent(source.format("")).tools(shown)
 
 
 async def test_an_environments_own_tools_reach_step_and_malformed_calls_do_not(agent):

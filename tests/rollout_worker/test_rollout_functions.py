@@ -2,8 +2,11 @@ import asyncio
 
 import pytest
 
+from millrace_rollout.recording import Recording
+from millrace_rollout.trajectories import settle_own_rewards
 from millrace_schemas.errors import Unavailable
-from millrace_schemas.replies import ContextFull
+from millrace_schemas.replies import ContextFull, Prompt
+from millrace_services.user_code.wire import Returned
 from tests.rollout_worker.agents import TASK, Scripted, calling, own_rewards, plan
 
 # One file for all cases, since its process takes seconds to import openai.
@@ -97,3 +100,26 @@ async def test_an_attempt_that_we_cut_off_ranks_last_and_waiting_for_the_model_i
     [attempt] = await function.attempts(TASK, Scripted("again", ContextFull("full")), plan())
     assert (attempt.finish, own_rewards([attempt])) == ("truncated", [0])
     assert own_rewards(await function.attempts(TASK, Slow("fine"), plan())) == [1]
+
+
+async def recorded(said, returned, finish="stop"):
+    class Ending(Scripted):
+        async def reply(self, prompt):
+            [reply] = await super().reply(prompt)
+            reply.finish = finish
+            return [reply]
+
+    recording = Recording(TASK, Ending(said), plan(), max_turns=1)
+    await recording.reply(Prompt(messages=[{"role": "system", "content": "the agent's own"}, *TASK.messages]))
+    return recording.finish(returned)
+
+
+async def test_a_function_that_raises_at_our_limits_ranks_last_unless_it_always_raises():
+    raised = Returned(error="Traceback")
+    looping, long = await recorded(calling(("f", {})), raised), await recorded("a", raised, "length")
+    buggy, fine = await recorded("a", raised), await recorded("a", Returned(-1))
+    settle_own_rewards([looping, long, buggy, fine], expected=True)
+    assert (own_rewards([looping, long, buggy, fine]), looping.finish) == ([-1, -1, None, -1], "turns")
+    assert fine.messages == [{"role": "assistant", "content": "a"}]
+    settle_own_rewards([alone := await recorded("a", raised, "length")], expected=True)
+    assert alone.error == "Traceback"

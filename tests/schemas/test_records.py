@@ -71,3 +71,16 @@ def test_version_names():
     ]
     with pytest.raises(BadInput, match="name@12"):
         VersionRef.parse("a@-1")
+
+
+def test_a_record_with_thousands_of_evaluations_fits_in_a_message_and_keeps_its_landmarks():
+    job, metrics = job_record(), {f"metric number {n}": 0.123456789 for n in range(32)}
+    for step in range(2500):
+        job.add_evaluation(Evaluation(step=step, reward=float(step == 77), count=9, metrics=metrics))
+    assert len(to_json(job)) < 2**18
+    assert (job.evals[0].step, job.best_step, job.evals[-1].step, job.evals[-1].metrics) == (
+        0,
+        77,
+        2499,
+        metrics,
+    )

@@ -2,6 +2,7 @@ import asyncio
 
 import pytest
 
+from millrace_schemas.codec import Unreadable
 from millrace_schemas.errors import NotFound
 from millrace_schemas.records import Model
 from millrace_services.leases import Lease, claim_jobs
@@ -53,3 +54,11 @@ async def test_job_has_one_holder_and_passes_on_when_that_one_stops(connect):
         first.stopping.set()
         await eventually(lambda: len(holders) == 2)
     assert holders[1] is not first
+
+
+async def test_a_record_that_could_not_be_read_back_is_never_written_and_a_damaged_one_is_skipped(stage):
+    await stage.state.jobs.put("job-1", job_record())
+    with pytest.raises(Unreadable):
+        await stage.state.jobs.change("job-1", lambda job: job.last_metrics.update(ratio=float("inf")))
+    await stage.bus.js.publish("$KV.millrace_jobs.job-2", b"{")
+    assert [job.last_metrics for job in await stage.state.jobs.all()] == [{}]

@@ -105,8 +105,10 @@ def _find(gateway: "GatewayClient", which: str | None) -> dict[str, Any]:
 
 
 def _group_text(group: dict[str, Any]) -> str:
-    asked = group["task"]["messages"][-1].get("content") if group["task"]["messages"] else ""
-    lines = [f"{group['task']['origin']}: {asked!r}"]
+    task = group["task"]
+    lines = [
+        f"{task['origin']}: {task['messages'][-1].get('content') if task['messages'] else task['fields']!r}"
+    ]
     if group["error"]:
         lines.append(f"  failed: {group['error']}")
     for attempt in sorted(

@@ -22,7 +22,7 @@ _FEW_HELD_OUT = 20
 class TaskSets(NamedTuple):
     train: list[Task]
     eval: list[Task]
-    demonstrations: list[Task]  # whole conversations, each ending with the assistant's message
+    demonstrations: list[Task]  # whole conversations; in a mix, also the tasks left to the teacher
     field_names: dict[str, set[str]]  # for each environment, every key of any task's `fields`
     notes: list[str]  # worth telling the user, but no reason to stop
 
@@ -67,6 +67,8 @@ def load_tasks(spec: JobSpec) -> TaskSets:
         sets.eval.extend(split.held_out)
         sets.field_names[environment.name] = {name for task in tasks for name in task.fields}
         sets.notes.extend(f"{environment.name}: {note}" if environment.name else note for note in notes)
+    if spec.teacher and (shown := {task.environment for task in sets.demonstrations}):
+        sets.demonstrations.extend(task for task in sets.train if task.environment not in shown)
     return sets
 
 

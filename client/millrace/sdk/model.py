@@ -174,7 +174,7 @@ def _sendable(groups: Sequence[Group]) -> PostedGroups:
     if all(each.reward is None for each in attempts):
         raise BadInput(
             nearly_all_failed(groups)
-            or "no attempt has a reward: return one from the rollout, set each `reward`, or await ruler(group)"
+            or "no attempt has a reward: return one from the rollout, set each `reward`, or use `ruler`"
         )
     replace = msgspec.structs.replace
     plain = [replace(group, task=replace(group.task, fields={})) for group in groups]

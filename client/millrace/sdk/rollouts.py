@@ -40,7 +40,7 @@ class Rollouts:
         attempts = await all_of(
             self._attempt(rollout, task, sampler, plan.part(each)) for each in range(plan.count)
         )
-        settle_own_rewards(attempts, expected=False)
+        settle_own_rewards(attempts, expected=all(OWN_REWARD in each.reasons for each in attempts))
         for attempt in attempts:
             attempt.reward = None if attempt.error else attempt.parts.get(OWN_REWARD)
         return attempts
@@ -54,7 +54,9 @@ class Rollouts:
             running = asyncio.create_task(call_rollout(rollout, url, key, task))
             try:
                 await first_of(asyncio.wait([running]), recording.stalled(seconds))
-                returned = running.result() if running.done() else Returned(error=too_slow(seconds))
+                returned = (
+                    running.result() if running.done() else Returned(error=too_slow(seconds), stuck=True)
+                )
             except Exception as error:
                 returned = Returned(error=users_traceback(error))
             finally:

@@ -1,10 +1,12 @@
 """The inside of a process that runs a user's code."""
 
 import faulthandler
+import inspect
 import os
 import sys
 import threading
 from collections.abc import Awaitable, Callable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn, Protocol, TypeVar
 
@@ -25,7 +27,7 @@ class Pipes:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(2, 1)
 
-    def requests(self, kind: Any) -> Iterator[tuple[int, Any]]:
+    def _requests(self, kind: Any) -> Iterator[tuple[int, Any]]:
         while length := self._incoming.read(LENGTH_BYTES):
             envelope = msgspec.msgpack.decode(self._incoming.read(int.from_bytes(length)), type=Envelope)
             yield envelope.id, msgspec.msgpack.decode(envelope.body, type=kind)
@@ -34,6 +36,11 @@ class Pipes:
     def send(self, message: Loaded | Envelope) -> None:
         self._outgoing.write(frame(message))
         self._outgoing.flush()
+
+    def answer_in_turn(self, kind: Any, answer: Callable[[Any], Struct]) -> None:
+        """Serves for ever, on the main thread: plain code may use signals, and need not be thread-safe."""
+        for id, request in self._requests(kind):
+            self.send(Envelope.around(id, answer(request)))
 
     def answer_together(self, kind: Any, answer: Callable[[Any], Awaitable[Struct]]) -> None:
         """Serves for ever, each request as a task of one event loop."""
@@ -48,11 +55,23 @@ class Pipes:
             del running[id]
 
         def take_requests() -> None:
-            for id, request in self.requests(kind):
+            for id, request in self._requests(kind):
                 asyncio.run_coroutine_threadsafe(serve(id, request), loop)
 
         threading.Thread(target=take_requests, daemon=True).start()
         loop.run_forever()
+
+
+def resolved(returned: Any) -> Any:
+    """Awaits, outside any event loop, what an async function behind a plain one has returned."""
+    return _own_loop().run_until_complete(returned) if inspect.isawaitable(returned) else returned
+
+
+@cache
+def _own_loop() -> Any:
+    import asyncio
+
+    return asyncio.new_event_loop()
 
 
 class Code(Protocol):

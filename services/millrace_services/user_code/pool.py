@@ -12,6 +12,8 @@ from millrace_services.waiting import happened
 
 T = TypeVar("T")
 MOST_PROCESSES = 8
+SHARED_TRIES = 3
+CROWD = 16  # callers who take turns in one process, before another is started
 GROW_AFTER_SECONDS = 0.05
 IDLE_SECONDS = 120
 IMPORT_SECONDS = 120
@@ -31,6 +33,10 @@ class _Member:
             return False
         return self.calls < (1 if alone else loaded.capacity)
 
+    @property
+    def crowded(self) -> bool:
+        return bool(self.process.loaded and self.process.loaded.in_turn and self.calls >= CROWD)
+
 
 class ProcessPool:
     def __init__(self, program: Program) -> None:
@@ -41,15 +47,18 @@ class ProcessPool:
         self._import_failure: tuple[str, float] | None = None
 
     async def run(self, work: Callable[[UserProcess], Awaitable[T]]) -> T:
-        """Lends `work` a process. If that is lost while shared, `work` starts again in one of its own.
+        """Lends `work` a process. If that is lost, `work` starts again: alone, where it may be to blame.
 
         Raises BadInput if the code cannot be imported, and ProcessLost if it hangs or crashes.
         """
-        try:
-            return await self._run(work, alone=False)
-        except ProcessLost as lost:
-            if not lost.shared:
-                raise
+        for _ in range(SHARED_TRIES):
+            try:
+                return await self._run(work, alone=False)
+            except ProcessLost as lost:
+                if lost.blame == "culprit":
+                    raise
+                if lost.blame == "suspect":
+                    break
         return await self._run(work, alone=True)
 
     async def close(self) -> None:
@@ -84,7 +93,11 @@ class ProcessPool:
 
     def _find(self, alone: bool, stalled: bool) -> _Member | None:
         self._members = [member for member in self._members if member.process.alive]
-        if member := next((member for member in self._members if member.has_room(alone)), None):
+        roomy = [member for member in self._members if member.has_room(alone)]
+        member = min(roomy, key=lambda each: each.calls, default=None)
+        if member and not (
+            member.crowded and len(self._members) < MOST_PROCESSES and not self._import_failure
+        ):
             return member
         if self._import_failure and time.monotonic() < self._import_failure[1]:
             if self._members:

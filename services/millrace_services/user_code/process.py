@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 from collections.abc import Collection
-from typing import NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 import structlog
@@ -30,12 +30,16 @@ class Program(NamedTuple):
     timeout: float  # of one call
 
 
-class ProcessLost(MillraceError):
-    """The process died or was killed with this call unanswered."""
+Blame = Literal["culprit", "suspect", "bystander"]
+"""The caller's call was the only one running, or one of several, or it had none."""
 
-    def __init__(self, cause: str, shared: bool) -> None:
+
+class ProcessLost(MillraceError):
+    """The process died, or was killed or given up on, before this caller was done with it."""
+
+    def __init__(self, cause: str, blame: Blame) -> None:
         super().__init__(cause)
-        self.shared = shared  # other calls were running, so this one may be blameless
+        self.blame = blame
 
 
 class UserProcess:
@@ -44,6 +48,8 @@ class UserProcess:
         self._log_output = log_output
         self._ids = itertools.count()
         self._waiting: dict[int, asyncio.Future[Envelope | ProcessLost]] = {}
+        self._turn = asyncio.Lock()
+        self._calls: set[asyncio.Task[Any]] = set()
         self._output = ""
         self._process: asyncio.subprocess.Process | None = None
         self._readers: list[asyncio.Task[None]] = []
@@ -78,24 +84,39 @@ class UserProcess:
 
     async def call(self, request: msgspec.Struct, kind: type[T], watched: bool = False) -> T:
         """Kills the process if no answer comes in time, unless the caller has `watched` it itself."""
-        assert self.loaded and self._process and self._process.stdin
-        if self._lost:
-            raise ProcessLost(self._lost, shared=True)
-        id, seconds = next(self._ids), self._program.timeout
-        answer = self._waiting[id] = asyncio.get_running_loop().create_future()
-        self._process.stdin.write(frame(Envelope.around(id, request)))
+        call = self.begin(request, watched)
         try:
-            grace = GRACE_SECONDS * (self.loaded.capacity > 1)
-            await asyncio.wait([answer], timeout=None if watched else seconds + grace)
+            await asyncio.wait([call])
+        except asyncio.CancelledError:
+            if self.loaded and self.loaded.capacity == 1:
+                self.kill("its call was cancelled")  # or the next call would queue behind this one
+            raise
+        answer = call.result()
+        if isinstance(answer, ProcessLost):
+            raise answer
+        return msgspec.msgpack.decode(answer.body, type=kind)
+
+    def begin(self, request: msgspec.Struct, watched: bool = False) -> "asyncio.Task[Envelope | ProcessLost]":
+        """Starts a call that goes on, with its deadline, even if nobody waits for it."""
+        call = asyncio.create_task(self._exchange(request, watched))
+        self._calls.add(call)
+        call.add_done_callback(self._calls.discard)
+        return call
+
+    async def _exchange(self, request: msgspec.Struct, watched: bool) -> Envelope | ProcessLost:
+        assert self.loaded and self._process and self._process.stdin
+        together = self.loaded.capacity > 1 and not self.loaded.in_turn
+        # Waiting for its turn here keeps others' time off this call's clock.
+        async with contextlib.nullcontext() if together else self._turn:
+            if self._lost:
+                return ProcessLost(self._lost, "bystander")
+            id, seconds = next(self._ids), self._program.timeout
+            answer = self._waiting[id] = asyncio.Future[Envelope | ProcessLost]()
+            self._process.stdin.write(frame(Envelope.around(id, request)))
+            await asyncio.wait([answer], timeout=None if watched else seconds + GRACE_SECONDS * together)
             if not answer.done():
                 self.kill(too_slow(seconds))
-        except asyncio.CancelledError:
-            self.kill("its call was cancelled")  # or the next call would queue behind this one
-            raise
-        result: Envelope | ProcessLost = answer.result()
-        if isinstance(result, ProcessLost):
-            raise result
-        return msgspec.msgpack.decode(result.body, type=kind)
+            return answer.result()
 
     def kill(self, cause: str = "its process was stopped") -> None:
         """Ends the process and whatever it started, and fails the calls that it holds."""
@@ -106,7 +127,7 @@ class UserProcess:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
         for answer in self._waiting.values():
-            answer.set_result(ProcessLost(cause, shared=len(self._waiting) > 1))
+            answer.set_result(ProcessLost(cause, "suspect" if len(self._waiting) > 1 else "culprit"))
         self._waiting.clear()
 
     async def close(self) -> None:

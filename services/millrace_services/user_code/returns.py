@@ -7,10 +7,10 @@ from itertools import islice
 from typing import Any
 
 from millrace_schemas.errors import describe
+from millrace_schemas.messages import NAME_CHARACTERS
 from millrace_services.user_code.wire import Returned
 
 MOST_DETAILS = 64
-NAME_CHARACTERS = 100
 TEXT_CHARACTERS = 3000
 OUR_FRAMES = ("/millrace_judge/", "/millrace_rollout/", "/millrace_services/", "<frozen importlib")
 

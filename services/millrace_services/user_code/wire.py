@@ -11,6 +11,7 @@ class Loaded(Struct):
 
     error: str | None = None
     capacity: int = 1  # callers that the process can serve at once
+    in_turn: bool = False  # it runs one call at a time, however many callers it serves
     parameters: list[str] = []
     required_fields: list[str] = []
     place: str = ""  # "reward.py line 4"
@@ -34,6 +35,7 @@ class Returned(Struct):
     error: str | None = None
     reason: str | None = None
     metrics: dict[str, float] = {}
+    stuck: bool = False  # it was given up on, and some of it may be running still
 
 
 def frame(message: Loaded | Envelope) -> bytes:

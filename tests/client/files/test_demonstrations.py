@@ -150,3 +150,10 @@ def test_warm_up_needs_demonstrations_in_only_one_environment(tasks_of):
 def test_bad_demonstration_is_refused_with_its_line(tasks_of, row, message):
     with pytest.raises(BadInput, match=f"^chats.jsonl line 2: {message}"):
         tasks_of(DATA + CHATS, train=[chat("a")], held=HELD, chats=[chat("b"), row])
+
+
+def test_in_a_mix_the_teacher_takes_the_environments_that_have_no_demonstrations(tasks_of):
+    mix = f'[[environments]]\nname = "shown"\n{DATA}{CHATS}[[environments]]\nname = "taught"\n{DATA}'
+    tasks = tasks_of(TEACHER + mix, train=[{"prompt": "a"}], held=HELD, chats=[chat("b")])
+    found = [(each.environment, each.messages[-1]["role"]) for each in tasks.demonstrations]
+    assert found == [("shown", "assistant"), ("taught", "user")]
