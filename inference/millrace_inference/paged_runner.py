@@ -12,10 +12,12 @@ from millrace_inference.paged_attention import Pass, Run, plan_blocks
 from millrace_inference.prefix_cache import Node, Path, PrefixCache
 from millrace_inference.sequence import Sequence
 from millrace_inference.weights import Weights
+from millrace_services.hardware import free_memory
 
 TOKENS_PER_PASS = {"cpu": 512, "cuda": 8192}
 CPU_CACHE_BYTES = 384 * 2**20
 CPU_CACHE_TOKENS = 8192
+CPU_MOST_CACHE_BYTES, CPU_MOST_CACHE_SHARE = 3 * 2**30, 0.15
 GPU_CACHE_SHARE = 0.3
 
 
@@ -29,7 +31,8 @@ class PagedRunner:
         head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         layers, heads = config.num_hidden_layers, config.num_key_value_heads
         slot_bytes = (layers * 2 * heads * head_size + config.hidden_size) * model.dtype.itemsize
-        self.capacity = int((cache_bytes or self._default_bytes(slot_bytes)) // slot_bytes)
+        enough, most = (cache_bytes, cache_bytes) if cache_bytes else self._default_bytes(slot_bytes)
+        self._enough, self.capacity = int(enough // slot_bytes), int(most // slot_bytes)
         like = {"dtype": model.dtype, "device": self._device}
         self._store_L2SHD = torch.empty(layers, 2, self.capacity, heads, head_size, **like)
         # With its last hidden state kept too, a fully cached prompt needs no pass at all.
@@ -38,7 +41,7 @@ class PagedRunner:
         self.reset()
 
     def reset(self) -> None:
-        self._cache = PrefixCache(self.capacity)
+        self._cache = PrefixCache(self.capacity, self._enough)
         self._roots: WeakKeyDictionary[Adapter, Node] = WeakKeyDictionary()
         self._paths: dict[Sequence, Path] = {}
 
@@ -118,7 +121,10 @@ class PagedRunner:
         self._hidden_SE[slots_T] = output.last_hidden_state[0]
         self.computed_tokens += len(tokens)
 
-    def _default_bytes(self, slot_bytes: int) -> float:
+    def _default_bytes(self, slot_bytes: int) -> tuple[float, float]:
+        """What is enough as a rule, and the most. On a CPU, slots take memory only once they are used."""
         if self._device.type == "cuda":
-            return torch.cuda.mem_get_info()[0] * GPU_CACHE_SHARE
-        return max(CPU_CACHE_BYTES, CPU_CACHE_TOKENS * slot_bytes)
+            share = torch.cuda.mem_get_info()[0] * GPU_CACHE_SHARE
+            return share, share
+        enough = max(CPU_CACHE_BYTES, CPU_CACHE_TOKENS * slot_bytes)
+        return enough, max(enough, min(CPU_MOST_CACHE_BYTES, free_memory() * CPU_MOST_CACHE_SHARE))

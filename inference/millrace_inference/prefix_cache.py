@@ -4,11 +4,12 @@ from collections import OrderedDict
 
 
 class Node:
-    __slots__ = ("children", "parent", "slot", "token", "users")
+    __slots__ = ("children", "parent", "root", "slot", "token", "users")
 
     def __init__(self, parent: "Node | None" = None, token: int = -1, slot: int = -1) -> None:
         self.parent, self.token, self.slot = parent, token, slot
         self.children: dict[int, Node] = {}
+        self.root: Node = parent.root if parent else self
         self.users = 0
 
 
@@ -21,10 +22,14 @@ class Path:
 
 
 class PrefixCache:
-    """Nodes that no sequence holds stay until their slot is needed, the longest unused going first."""
+    """Nodes that no sequence holds stay until their slot is needed, the longest unused going first.
 
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
+    Slots beyond `enough` are touched only to spare a version that is being sampled: its idle nodes may be
+    conversations that wait for a tool, and would have to be computed again at every turn.
+    """
+
+    def __init__(self, capacity: int, enough: int) -> None:
+        self.capacity, self._enough = capacity, enough
         self._never_used = 0
         # A child always stands before its parent here, so the first entry is a leaf.
         self._idle: OrderedDict[Node, None] = OrderedDict()
@@ -36,7 +41,9 @@ class PrefixCache:
 
     def grow(self, path: Path, token: int) -> bool:
         """Adds a node that the caller must compute. False where every slot is held."""
-        if self._never_used < self.capacity:
+        oldest = next(iter(self._idle), None)
+        spare = self._never_used >= self._enough and oldest and not oldest.root.users
+        if self._never_used < self.capacity and not spare:
             slot = self._never_used
             self._never_used += 1
         elif self._idle:
@@ -52,6 +59,7 @@ class PrefixCache:
 
     def release(self, path: Path) -> None:
         """Lets go of the whole path, which is then empty and can be followed again."""
+        path.tip.root.users -= bool(path.slots)
         while path.tip.parent:
             path.tip.users -= 1
             if not path.tip.users:
@@ -62,5 +70,6 @@ class PrefixCache:
     def _hold(self, path: Path, node: Node) -> None:
         self._idle.pop(node, None)
         node.users += 1
+        node.root.users += not path.slots
         path.tip = node
         path.slots.append(node.slot)

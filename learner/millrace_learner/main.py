@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from millrace_learner.job_run import JobRun, needs_a_learner
 from millrace_schemas.job import Job
+from millrace_services.hardware import prefer_huge_pages
 from millrace_services.leases import claim_jobs
 from millrace_services.stage import Stage
 
@@ -19,6 +20,7 @@ def _return_memory() -> None:
 
 
 async def serve(stage: Stage) -> None:
+    prefer_huge_pages()
     compute = ThreadPoolExecutor(1, "learner")
     queueing: set[str] = set()
 

@@ -8,7 +8,6 @@ from millrace_learner.job_run import MOST_STARTS, JobRun
 from millrace_learner.trainer import Trainer
 from millrace_schemas.job import Evaluation
 from millrace_schemas.job_spec import TrainSpec
-from millrace_schemas.messages import Policy
 from millrace_schemas.records import Batch, Manifest
 from millrace_services.blobs import Blobs
 from millrace_services.bus import EVENTS, SCORED, WEIGHTS
@@ -143,9 +142,8 @@ async def test_disk_use_is_bounded_over_1000_steps_and_keeps_best_and_promoted()
         manifest = Manifest(
             checkpoint=checkpoint_id(job.step, "a"), parent=None, step=job.step, groups={}, metrics={}
         )
-        job.versions[job.step] = Policy(
-            "base", await checkpoints.write(Snapshot(b"", b"", b""), Batch(groups=[]), manifest)
-        )
+        snapshot = Snapshot({"file": b""}, b"")
+        job.versions[job.step] = await checkpoints.write(job, snapshot, Batch(groups=[]), manifest)
         job.versions = {step: job.versions[step] for step in versions_to_keep(job, train) & set(job.versions)}
         if job.step % 10 == 0:
             job.evals.append(Evaluation(step=job.step, reward=float(job.step == 200), count=1))
