@@ -14,14 +14,15 @@ import structlog
 
 from millrace_learner.advantages import examples_of
 from millrace_learner.batching import Selection, admit, select
-from millrace_learner.checkpoints import Checkpoints, Start, versions_to_keep
+from millrace_learner.checkpoints import Checkpoints, Start
+from millrace_learner.commit import Commit
 from millrace_learner.health import Health
-from millrace_learner.warmup import Turning, after_probe, after_warmup_step
+from millrace_learner.warmup import after_probe, after_warmup_step
 from millrace_schemas.codec import to_msgpack
 from millrace_schemas.errors import MillraceError, Unavailable, describe
 from millrace_schemas.job import EarlyStop, Job
 from millrace_schemas.job_spec import JobSpec
-from millrace_schemas.messages import Event, Group, NewVersion, Policy
+from millrace_schemas.messages import Event, Group, NewVersion
 from millrace_schemas.records import Batch, Manifest
 from millrace_services.bus import SCORED, WEIGHTS
 from millrace_services.layout import JobFiles, checkpoint_id
@@ -98,7 +99,6 @@ class JobRun:
             )
         start = await self._checkpoints.read(self._job)
         trainer = await self._computed(f"cannot load {self._spec.base_model}", lambda: self._load(start))
-
         plan = trainer.plan + (trainer.warmup_plan if self._job.phase in ("probe", "warmup") else [])
 
         def record_plan(job: Job) -> None:
@@ -147,7 +147,7 @@ class JobRun:
                     return
                 await happened(self._arrived, 1)
             elif selection.leftovers:
-                await self._commit(selection)
+                await self._commit(Commit(selection))
             else:
                 phase = self._job.phase
                 await self._apply(trainer, selection)
@@ -183,7 +183,7 @@ class JobRun:
             selection.drop_trainable()
         metrics = await self._update(trainer, selection)
         if metrics is None:
-            await self._commit(selection, turning=turning)
+            await self._commit(Commit(selection, turning))
             return
         if phase == "warmup":
             turning = after_warmup_step(self._job, self._spec.train)
@@ -199,7 +199,7 @@ class JobRun:
         )
         snapshot = await self._computed("the weights cannot be saved", trainer.snapshot)
         policy = await self._checkpoints.write(self._job, snapshot, Batch(groups=selection.groups), manifest)
-        await self._commit(selection, (manifest, policy), turning)
+        await self._commit(Commit(selection, turning, (manifest, policy)))
         await self._stage.bus.publish(
             WEIGHTS, NewVersion(job=self._job.id, step=step, policy=policy), self._job.id
         )
@@ -220,40 +220,20 @@ class JobRun:
             selection.fail_trainable("the gradient was not finite, so the step was skipped")
         return metrics
 
-    async def _commit(
-        self,
-        selection: Selection,
-        version: tuple[Manifest, Policy] | None = None,
-        turning: Turning | None = None,
-    ) -> None:
+    async def _commit(self, commit: Commit) -> None:
         """One compare-and-set settles the groups and makes the checkpoint current."""
 
-        def commit(job: Job) -> None:
-            ours = version[0].checkpoint if version else self._job.checkpoint
-            if job.checkpoint == ours and job.ledger.pending.isdisjoint(selection.outcomes):
+        def apply(job: Job) -> None:
+            ours = commit.version[0].checkpoint if commit.version else self._job.checkpoint
+            if job.checkpoint == ours and job.ledger.pending.isdisjoint(commit.selection.outcomes):
                 return  # this very write landed, and only its reply was lost
             self._check_fence(job)
-            if not job.ledger.pending.issuperset(selection.outcomes):
+            if not job.ledger.pending.issuperset(commit.selection.outcomes):
                 raise Fenced
-            for group in selection.groups:
-                job.ledger.settle(group.ticket.index, selection.outcomes[group.ticket.index])
-                job.judge_usage.add(group.judge_usage)
-            job.last_batch, job.learner_starts = len(selection.groups), 0
-            job.warmup_steps += bool(version) and job.phase == "warmup"
-            if turning:
-                job.phase, job.warmup_planned = turning.phase, job.warmup_steps + turning.steps
-            if version:
-                manifest, job.versions[job.step + 1] = version
-                job.step, job.checkpoint, job.last_metrics = (
-                    manifest.step,
-                    manifest.checkpoint,
-                    manifest.metrics,
-                )
-                keep = versions_to_keep(job, self._spec.train)
-                job.versions = {step: policy for step, policy in job.versions.items() if step in keep}
+            commit.apply(job, self._spec.train)
 
-        await self._change(commit)
-        if turning and turning.reason:
+        await self._change(apply)
+        if (turning := commit.turning) and turning.reason:
             await self._emit(Event(kind="phase", message=turning.reason, data={"phase": turning.phase}))
 
     async def _stop_early(self, stop: EarlyStop) -> None:

@@ -1,0 +1,35 @@
+"""What one commit of the learner changes in a job's record. No I/O."""
+
+from dataclasses import dataclass
+
+from millrace_learner.batching import Selection
+from millrace_learner.checkpoints import versions_to_keep
+from millrace_learner.warmup import Turning
+from millrace_schemas.job import Job
+from millrace_schemas.job_spec import TrainSpec
+from millrace_schemas.messages import Policy
+from millrace_schemas.records import Manifest
+
+
+@dataclass
+class Commit:
+    """Settles groups. It may also begin a new phase, and make a checkpoint the current one."""
+
+    selection: Selection
+    turning: Turning | None = None
+    version: tuple[Manifest, Policy] | None = None
+
+    def apply(self, job: Job, train: TrainSpec) -> None:
+        for group in self.selection.groups:
+            job.ledger.settle(group.ticket.index, self.selection.outcomes[group.ticket.index])
+            job.judge_usage.add(group.judge_usage)
+        job.last_batch, job.learner_starts = len(self.selection.groups), 0
+        if self.version and job.phase == "warmup":
+            job.warmup_steps += 1
+        if self.turning:
+            job.phase, job.warmup_planned = self.turning.phase, job.warmup_steps + self.turning.steps
+        if self.version:
+            manifest, job.versions[job.step + 1] = self.version
+            job.step, job.checkpoint, job.last_metrics = manifest.step, manifest.checkpoint, manifest.metrics
+            keep = versions_to_keep(job, train)
+            job.versions = {step: policy for step, policy in job.versions.items() if step in keep}
