@@ -52,8 +52,8 @@ class Agent:
         return attempts
 
     async def tools(self, task: Task) -> list[Tool]:
-        """Those that an attempt at this task would be offered."""
-        tools = await self._toolbox.tools(task.fields) if self._toolbox else []
+        """Those to show with a demonstration, whose row may lack the columns that calling them takes."""
+        tools = await self._toolbox.tools() if self._toolbox else []
         if self._pool and self._spec.class_:
 
             async def ask(process: UserProcess) -> list[Tool]:

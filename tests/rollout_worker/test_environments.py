@@ -194,6 +194,8 @@ async def test_a_task_with_nothing_to_answer_says_so(agent):
 async def test_mcp_tools_that_hang_die_or_flood_answer_their_own_attempt_only(agent, tmp_path):
     (tmp_path / "server.py").write_text(SERVER)
     server = {"command": sys.executable, "args": [str(tmp_path / "server.py")], "timeout": 3.0}
+    bound = agent(mcp_servers={"s": server | {"arguments": {"how": "{{absent}}"}}})
+    assert [tool["function"]["name"] for tool in await bound.tools(TASK)] == ["act"]
     tools, results = agent(mcp_servers={"s": server}), {}
     for how in ("hang", "flood", "die"):
         model = Scripted(calling(("act", {"how": "fine"})), "done", first=calling(("act", {"how": how})))
