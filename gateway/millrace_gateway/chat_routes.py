@@ -9,9 +9,10 @@ from millrace_gateway.jobs import check_base_model
 from millrace_gateway.registry import Registry
 from millrace_schemas.chat_answers import completion_body, completion_stream
 from millrace_schemas.chat_api import ChatRequest
+from millrace_schemas.errors import BadInput
 from millrace_schemas.messages import Policy
 from millrace_services.http_server import unless_disconnected
-from millrace_services.inference_client import InferenceClient
+from millrace_services.inference_client import InferenceClient, LoadFailed
 from millrace_services.served_sampler import ServedSampler
 from millrace_services.stage import Stage
 
@@ -23,6 +24,10 @@ def chat_routes(stage: Stage, inference: InferenceClient) -> APIRouter:
     async def resolve(model: str) -> tuple[str, Policy]:
         if "/" in model:  # never part of a model's name
             await check_base_model(stage, model)
+            try:
+                await inference.context_tokens(Policy(model))
+            except LoadFailed as error:  # the caller chose it, and should not try again
+                raise BadInput(str(error)) from error
             return model, Policy(model)
         version = await registry.resolve(model)
         return version.name, version.policy

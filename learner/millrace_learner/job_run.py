@@ -26,6 +26,7 @@ from millrace_schemas.messages import Event, Group, NewVersion
 from millrace_schemas.records import Batch, Manifest
 from millrace_services.bus import SCORED, WEIGHTS
 from millrace_services.layout import JobFiles, checkpoint_id
+from millrace_services.model_files import BUILDING_A_MODEL
 from millrace_services.stage import Stage
 from millrace_services.waiting import first_of, happened
 from millrace_services.worker import Worker
@@ -117,7 +118,8 @@ class JobRun:
         from millrace_learner.trainer import Trainer  # torch is imported only once there is work
 
         cores_folder = self._stage.settings.cores_path
-        self._trainer = Trainer(self._job.versions[0].base_model, self._spec.train, start, cores_folder)
+        with BUILDING_A_MODEL:
+            self._trainer = Trainer(self._job.versions[0].base_model, self._spec.train, start, cores_folder)
         return self._trainer
 
     def _free(self) -> None:

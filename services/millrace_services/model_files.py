@@ -1,5 +1,6 @@
 """A model's files, from a folder or the Hugging Face Hub."""
 
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,13 +12,17 @@ PREFIX_SHARING_TYPES = frozenset(
     {"llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gemma", "gemma2", "gemma3", "gemma3_text"}
 )
 
+# transformers patches its own classes while it builds a model; two at once can leave them patched for good.
+BUILDING_A_MODEL = threading.RLock()
+
 
 def cached_first(from_pretrained: Callable[..., Any], model: str, **options: Any) -> Any:
     """Loads without the network where it can. Never runs code that comes with a model."""
-    try:
-        return from_pretrained(model, local_files_only=True, trust_remote_code=False, **options)
-    except (OSError, ValueError):
-        return from_pretrained(model, trust_remote_code=False, **options)
+    with BUILDING_A_MODEL:
+        try:
+            return from_pretrained(model, local_files_only=True, trust_remote_code=False, **options)
+        except (OSError, ValueError):
+            return from_pretrained(model, trust_remote_code=False, **options)
 
 
 def read_model_file(model: str, name: str) -> str | None:
