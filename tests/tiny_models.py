@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from millrace_services.chat import ChatFormat
 
-TEACHING_STEPS = 300
+TEACHING_STEPS = 400
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -39,16 +39,22 @@ FAMILIES = {
 }
 
 
-def save_tiny_model(folder, family="llama", **changes):
+def save_tiny_model(folder, family="llama", phrases=(), **changes):
     vocabulary = ["<|im_start|>", "<|im_end|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = Tokenizer(models.BPE({token: number for number, token in enumerate(vocabulary)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(vocabulary[:2])
+    tokenizer.add_tokens(list(phrases))
     fast = PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<|im_end|>", chat_template=TEMPLATE)
     fast.save_pretrained(folder)
     torch.manual_seed(0)
-    ids = {"vocab_size": len(vocabulary), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
+    ids = {
+        "vocab_size": tokenizer.get_vocab_size(),
+        "bos_token_id": 0,
+        "eos_token_id": 1,
+        "pad_token_id": None,
+    }
     AutoModelForCausalLM.from_config(
         AutoConfig.for_model(family, **FAMILIES[family] | changes, **ids)
     ).save_pretrained(folder)
@@ -57,10 +63,14 @@ def save_tiny_model(folder, family="llama", **changes):
 
 def save_tool_caller(folder):
     """A tiny model taught one habit: to call `shout` on a random letter, and then to say a few more."""
-    chat = ChatFormat(save_tiny_model(folder, initializer_range=0.02, max_position_embeddings=1024))
+    # With a token for each fixed part of the call, the habit is a few tokens long, and is learned for sure.
+    phrases = ['<tool_call>{"name": "shout", "arguments": {"text": "', '"}}</tool_call>', "assistant"]
+    sizes = {"initializer_range": 0.02, "max_position_embeddings": 2048}
+    chat = ChatFormat(save_tiny_model(folder, phrases=phrases, **sizes))
     model, choose = AutoModelForCausalLM.from_pretrained(folder), random.Random(0)
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
-    tools = [{"type": "function", "function": {"name": "shout", "parameters": {"type": "object"}}}]
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
+    parameters = {"properties": {"text": {"type": "string"}}, "required": ["text"], "type": "object"}
+    tools = [{"type": "function", "function": {"name": "shout", "parameters": parameters}}]
     for _ in range(TEACHING_STEPS):
         letter, word = choose.choice("abcd"), "".join(choose.choices("ab12", k=3))
         function = {"name": "shout", "arguments": json.dumps({"text": letter})}
@@ -72,8 +82,9 @@ def save_tool_caller(folder):
         last = chat.demonstration(messages, tools, {"role": "assistant", "content": word})
         first = chat.demonstration(messages[:1], tools, messages[1])
         ids = torch.tensor([last.prompt_ids + last.sampled_ids])
-        labels = ids.clone()
-        labels[0, : len(first.prompt_ids)] = -100
+        labels = torch.full_like(ids, -100)
+        for turn in (first, last):
+            labels[0, len(turn.prompt_ids) :][: len(turn.sampled_ids)] = torch.tensor(turn.sampled_ids)
         model(input_ids=ids, labels=labels).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()

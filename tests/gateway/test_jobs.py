@@ -23,7 +23,7 @@ async def test_job_evaluates_at_the_start_on_schedule_and_at_the_end(deployment)
     assert [(each["step"], each["count"]) for each in job["evals"]] == [(0, 4), (2, 4), (3, 4)]
     assert adds_up(job)
     assert job["groups"]["pending"] == 0
-    assert [await deployment.stage.bus.depth(lane) for lane in QUEUES] == [0] * 4
+    assert [await deployment.stage.bus.depth(lane) for lane in QUEUES] == [0] * len(QUEUES)
     events = await deployment.events(job["id"])
     assert [each["data"]["step"] for each in events if each["kind"] == "step"] == [1, 2, 3]
     assert events[-1]["data"] == {"status": "succeeded"}

@@ -29,7 +29,7 @@ import sys
 def score(completion, messages):  # {MARK}
     print(sys.prefix, file=open("ran-in", "a"))
     shouted = any(each["role"] == "tool" and each["content"] in tuple("ABCD") for each in messages)
-    return sum(map(ord, completion)) % 7, dict(shouted=shouted)
+    return sum(map(ord, str([each["content"] for each in messages]))) % 7, dict(shouted=shouted)
 """
 ENVIRONMENT = """
 class Env:
@@ -75,7 +75,7 @@ def tool_caller(tmp_path_factory):
     return save_tool_caller(tmp_path_factory.mktemp("caller"))
 
 
-def write_job(folder, base, agent, steps=2, max_tokens=8):
+def write_job(folder, base, agent, steps=2):
     files = {
         "server.py": SERVER,
         "reward.py": REWARD,
@@ -86,7 +86,7 @@ def write_job(folder, base, agent, steps=2, max_tokens=8):
     files["train.csv"] = "text\n" + "".join(f"task {n}\n" for n in range(40))
     files["job.toml"] = (
         f'name = "tiny"\nbase_model = "{base}"\n[train]\nsteps = {steps}\ngroup_size = 4\n'
-        f'groups_per_step = 2\nmax_tokens = {max_tokens}\ndtype = "float32"\n'
+        f'groups_per_step = 2\nmax_tokens = 8\ndtype = "float32"\n'
         f'[data]\ntrain = "train.csv"\n{agent}'
     )
     for name, text in files.items():
@@ -96,7 +96,7 @@ def write_job(folder, base, agent, steps=2, max_tokens=8):
 def test_mcp_servers_environments_rollout_functions_and_the_sdk_each_train(user, tiny_model, tool_caller):
     up = user.start("up", "--port", "0")
     user.stack()
-    write_job(user.folder, tool_caller, TOOLS, max_tokens=80)
+    write_job(user.folder, tool_caller, TOOLS)
     job = user.json("train", "job.toml")
     assert (job["status"], job["step"], job["evals"][-1]["metrics"]) == ("succeeded", 2, {"shouted": 1})
     assert job["metrics"]["turns"] > 1
@@ -137,7 +137,7 @@ def test_a_laptop_with_the_base_install_keeps_its_code_and_outlives_a_killed_run
     (tmp_path / "laptop").mkdir()
     laptop = User(tmp_path / "laptop", python=base_install(tmp_path / "venv"))
     laptop.environment |= {"MILLRACE_URL": stack["url"], "MILLRACE_API_KEY": stack["api_key"]}
-    write_job(laptop.folder, "test/caller", TOOLS, steps=12, max_tokens=80)
+    write_job(laptop.folder, "test/caller", TOOLS, steps=12)
     try:
         train = laptop.start("train", "job.toml")
         user.job_when(lambda job: job["step"] >= 1)
