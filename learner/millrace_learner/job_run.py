@@ -246,7 +246,9 @@ class JobRun:
         await self._change(record)
 
     def _check_fence(self, job: Job) -> None:
-        if job.ended or (job.learner, job.checkpoint) != (self._token, self._job.checkpoint):
+        # A job that has been resumed since may have ended in between, which takes its queue away.
+        ours = (self._token, self._job.checkpoint, self._job.resumes)
+        if job.ended or (job.learner, job.checkpoint, job.resumes) != ours:
             raise Fenced
 
     async def _change(self, edit: Callable[[Job], None]) -> None:

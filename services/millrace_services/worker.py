@@ -22,6 +22,7 @@ log = structlog.get_logger()
 
 MAX_DELIVERIES = 6
 PULL_SECONDS = 2
+QUIET_PULLS = 15
 CAUSE_CHARACTERS = 4000
 
 
@@ -66,13 +67,17 @@ class Worker(Generic[S]):
     async def _pull_from(
         self, subscription: JetStreamContext.PullSubscription, working: set[asyncio.Task[None]]
     ) -> None:
-        while True:
+        """Returns after a long quiet, since pulling from a consumer that is gone looks just the same."""
+        quiet_pulls = 0
+        while quiet_pulls < QUIET_PULLS:
             if len(working) >= self.concurrency:
                 await asyncio.wait(working, return_when=asyncio.FIRST_COMPLETED)
                 continue
+            quiet_pulls += 1
             # One at a time: a larger fetch holds its first message back until the batch fills.
             with contextlib.suppress(TimeoutError):
                 for delivery in await subscription.fetch(1, timeout=PULL_SECONDS):
+                    quiet_pulls = 0
                     task = asyncio.create_task(self._work(delivery))
                     working.add(task)
                     task.add_done_callback(working.discard)

@@ -95,7 +95,21 @@ async def test_crash_while_saving_resumes_from_the_last_whole_checkpoint(rig, mo
         job = await rig.settled()
     assert rig.trained_by_step(job) == [[0, 1], [2, 3]]
     moments = safetensors.torch.load_file(rig.store / "jobs/job-1/optimizers" / job.checkpoint)
-    assert {int(value) for name, value in moments.items() if name.endswith("/step")} == {2}
+    assert moments["step"] == 2
+
+
+async def test_learner_starts_afresh_where_the_job_failed_and_was_resumed_between_two_looks(rig):
+    def fail_and_resume(job):
+        job.move("failed", "for a moment")
+        job.tidied = True
+        job.move("queued")
+
+    async with running(rig.learner()) as [learner]:
+        await rig.send(0, 1)
+        await rig.settled()
+        await rig.stage.state.jobs.change(rig.job.id, fail_and_resume)
+        await eventually(learner.done)
+    assert (await rig.stage.state.jobs.require(rig.job.id)).early_stop is None
 
 
 async def test_learner_that_never_finishes_a_step_gives_up_and_says_why(rig, monkeypatch):

@@ -106,6 +106,18 @@ async def test_stop_does_not_bring_back_a_purged_message(stage):
     assert await depth_is(stage, 0)
 
 
+async def test_worker_recovers_when_its_consumer_is_gone(stage, monkeypatch):
+    monkeypatch.setattr("millrace_services.worker.QUIET_PULLS", 1)
+    recorder = Recorder()
+    async with running(recorder.run(stage)):
+        await send(stage, 0)
+        await drained(stage)
+        await stage.bus.js.delete_consumer(TASKS.stream, TASKS.name)
+        await send(stage, 1)
+        await drained(stage)
+    assert [each.ticket.index for each in recorder.seen] == [0, 1]
+
+
 async def test_drain_finishes_work_in_hand(stage):
     stop, finished = asyncio.Event(), []
 
