@@ -137,7 +137,7 @@ def test_a_laptop_with_the_base_install_keeps_its_code_and_outlives_a_killed_run
     (tmp_path / "laptop").mkdir()
     laptop = User(tmp_path / "laptop", python=base_install(tmp_path / "venv"))
     laptop.environment |= {"MILLRACE_URL": stack["url"], "MILLRACE_API_KEY": stack["api_key"]}
-    write_job(laptop.folder, "test/caller", TOOLS, steps=12)
+    write_job(laptop.folder, "test/caller", TOOLS, steps=30)
     try:
         train = laptop.start("train", "job.toml")
         user.job_when(lambda job: job["step"] >= 1)
