@@ -21,7 +21,7 @@ from millrace_schemas.replies import ContextFull, Sampler
 from millrace_services.user_code.pool import ProcessPool
 from millrace_services.user_code.process import ProcessLost, UserProcess
 from millrace_services.user_code.returns import too_slow
-from millrace_services.waiting import all_of, first_of
+from millrace_services.waiting import all_of
 
 if TYPE_CHECKING:
     from millrace_rollout.mcp_tools import Toolbox
@@ -107,8 +107,7 @@ class Agent:
         async with self._recorder.serving(recording) as (url, key):
             running = asyncio.create_task(_ask(process, Run(number, url, key, task)))
             try:
-                await first_of(asyncio.wait([running]), recording.stalled(seconds))
-                if running.done():
+                if await recording.ends_in_time(running, seconds):
                     return recording.finish(running.result().reward)
                 process.retired = True
                 raise ProcessLost(too_slow(seconds), "suspect")

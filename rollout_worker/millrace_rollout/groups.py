@@ -21,7 +21,7 @@ class GroupMaker:
     def __init__(self, spec: JobSpec, served: Callable[[str], Sampler]) -> None:
         """`served` gives a sampler for a base model that Millrace serves, by its name."""
         self._spec, self._served = spec, served
-        self.agents = {each.name: Agent(each) for each in spec.mix}
+        self._agents = {each.name: Agent(each) for each in spec.mix}
         self.runs_own_work = any(each.is_agent for each in spec.mix) or bool(
             spec.teacher and spec.teacher.base_url
         )
@@ -32,7 +32,7 @@ class GroupMaker:
         group = Group(
             ticket=ticket, task=task, policy=policy, step=step, demonstration=assignment.demonstration
         )
-        agent = self.agents[task.environment]
+        agent = self._agents[task.environment]
         try:
             if not assignment.demonstration:
                 group.trajectories = await agent.attempts(task, sampler, Plan.for_ticket(ticket, train))
@@ -55,7 +55,7 @@ class GroupMaker:
         return not is_written(assignment.task) and teacher is not None and teacher.min_reward is not None
 
     async def close(self) -> None:
-        await asyncio.gather(*(each.close() for each in (*self.agents.values(), self._endpoint) if each))
+        await asyncio.gather(*(each.close() for each in (*self._agents.values(), self._endpoint) if each))
 
     def _teacher(self) -> Sampler:
         if (teacher := self._spec.teacher) is None:

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from itertools import dropwhile
+from typing import Any
 
 import msgspec
 
@@ -45,10 +46,14 @@ class Recording:
             add_reply(self._trajectory, reply)
         return replies
 
-    async def stalled(self, seconds: float) -> None:
-        """Returns once the function has gone that long with no call open: waiting for the model is free."""
-        while (left := seconds if self._open_calls else self._active_at + seconds - time.monotonic()) > 0:
-            await asyncio.sleep(left)
+    async def ends_in_time(self, running: asyncio.Task[Any], seconds: float) -> bool:
+        """False once the function has gone that long with no call open: waiting for the model is free."""
+        while not running.done():
+            left = seconds if self._open_calls else self._active_at + seconds - time.monotonic()
+            if left <= 0:
+                return False
+            await asyncio.wait([running], timeout=left)
+        return True
 
     def finish(self, returned: Returned) -> Trajectory:
         """Its turns are those of every call; its messages are the last call's. Raises what was our fault."""
@@ -62,12 +67,12 @@ class Recording:
             trajectory.reasons[OWN_REWARD] = returned.error
         else:
             add_own_reward(trajectory, returned)
-        if not self._trajectory.messages and not self._trajectory.error:
-            self._trajectory.error = (
+        if not trajectory.messages and not trajectory.error:
+            trajectory.error = (
                 "the rollout function never called the model; use its `client`, "
                 "or pass on `client.base_url` and `client.api_key`"
             )
-        return self._trajectory
+        return trajectory
 
     async def _sample(self, prompt: Prompt) -> list[Reply]:
         self._open_calls += 1

@@ -155,9 +155,6 @@ class JobSpec(Section):
         }
         return [EnvironmentSpec.model_construct(**dict(self.environment) | tables)]
 
-    def environment_named(self, name: str) -> EnvironmentSpec:
-        return next(each for each in self.mix if each.name == name)
-
     @property
     def helpers(self) -> list[ModelSection]:
         """The judges and the teacher."""

@@ -17,7 +17,7 @@ from millrace_schemas.replies import Sampler
 from millrace_schemas.reward_spec import OWN_REWARD
 from millrace_services.user_code.returns import too_slow, users_traceback
 from millrace_services.user_code.wire import Returned
-from millrace_services.waiting import all_of, cancel_all, first_of
+from millrace_services.waiting import all_of, cancel_all
 
 if TYPE_CHECKING:
     from openai import AsyncOpenAI
@@ -53,10 +53,8 @@ class Rollouts:
         async with self._recorder.serving(recording) as (url, key):
             running = asyncio.create_task(call_rollout(rollout, url, key, task))
             try:
-                await first_of(asyncio.wait([running]), recording.stalled(seconds))
-                returned = (
-                    running.result() if running.done() else Returned(error=too_slow(seconds), stuck=True)
-                )
+                in_time = await recording.ends_in_time(running, seconds)
+                returned = running.result() if in_time else Returned(error=too_slow(seconds), stuck=True)
             except Exception as error:
                 returned = Returned(error=users_traceback(error))
             finally:
