@@ -256,7 +256,7 @@ def _compare_samples(trainer: Any, examples: list[Any], dtype: str) -> str:
 
 
 def _train(dtype: str, **changes: Any) -> Any:
-    from millrace_schemas.config.job import TrainSpec
+    from millrace_schemas.config.train import TrainSpec
 
     return TrainSpec(dtype=dtype, lora_rank=RANK, temperature=1.0, **changes)
 

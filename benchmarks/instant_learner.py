@@ -7,7 +7,7 @@ from typing import Any
 from millrace_learner.checkpoint.checkpoints import TrainerSnapshot
 from millrace_learner.loop.agreement import Agreement
 from millrace_learner.main import serve
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_schemas.records.job_progress import Choice
 from millrace_services.process.settings import Settings
 from millrace_services.runtime.stage import run_stage

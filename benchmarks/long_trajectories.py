@@ -20,7 +20,7 @@ import psutil
 
 from millrace_learner.algorithms.examples import TrainingExample
 from millrace_learner.data.packing import pack
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_services.placement import activations
 from millrace_services.process.memory import keep_freed_memory, prefer_huge_pages, return_freed_memory
 

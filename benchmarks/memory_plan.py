@@ -57,7 +57,7 @@ def learner(model: str, tokens: int, settings: dict[str, Any]) -> int:
     """One step on a group, of which half is its prompt. Gives the estimate."""
     from millrace_learner.algorithms.examples import TrainingExample
     from millrace_learner.training.trainer import Trainer
-    from millrace_schemas.config.job import TrainSpec
+    from millrace_schemas.config.train import TrainSpec
 
     train = TrainSpec(dtype="float32", **settings)
     prompt, *replies = _texts([tokens // 2] + [tokens // 2 // REPLIES] * REPLIES)

@@ -19,7 +19,7 @@ from trl_episodes import play
 
 from millrace.files.job_file import load_job
 from millrace.files.tasks import load_tasks
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_services.process.core_share import dismiss_helpers
 from millrace_services.process.memory import keep_freed_memory
 

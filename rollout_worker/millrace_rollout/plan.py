@@ -3,8 +3,8 @@
 import hashlib
 from dataclasses import dataclass, replace
 
-from millrace_schemas.config.job import REPLY_TOKENS, TrainSpec
 from millrace_schemas.config.section import Auto
+from millrace_schemas.config.train import REPLY_TOKENS, TrainSpec
 from millrace_schemas.messages.groups import Message, Ticket, Tool
 from millrace_schemas.messages.replies import Prompt
 

@@ -10,7 +10,7 @@ from millrace.gateway_client import GatewayClient
 from millrace_learner.checkpoint.checkpoints import Checkpoints, Start, TrainerSnapshot
 from millrace_learner.checkpoint.tensor_file import Deferred
 from millrace_learner.training.methods import METHODS
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_schemas.records.stored import Batch, Manifest, ModelRecord
 from millrace_services.storage.layout import checkpoint_id
 from tests.gateway.conftest import KEY

@@ -15,7 +15,7 @@ from millrace_gateway.records.jobs.lifecycle import extend_job, request_of
 from millrace_gateway.records.jobs.task_sets import TaskSet
 from millrace_gateway.records.models.registry import Registry
 from millrace_schemas.api.jobs import JobRequest
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_schemas.errors import BadInput, Conflict
 from millrace_schemas.messages.groups import Group, Policy
 from millrace_schemas.messages.judge_checks import JudgeCheck

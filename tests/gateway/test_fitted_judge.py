@@ -24,8 +24,9 @@ from millrace_judge.scoring_context import ScoringContext
 from millrace_learner.algorithms.algorithm import TrainingExample
 from millrace_learner.algorithms.judge import ALGORITHM
 from millrace_schemas.api.traffic import FeedbackRequest
-from millrace_schemas.config.job import JobSpec, TrainSpec
+from millrace_schemas.config.job import JobSpec
 from millrace_schemas.config.rewards import FittedReward
+from millrace_schemas.config.train import TrainSpec
 from millrace_schemas.errors import BadInput
 from millrace_schemas.messages.groups import Group, Policy, Task, Ticket, Trajectory
 from millrace_schemas.records.job_progress import JudgeVersion

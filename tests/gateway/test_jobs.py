@@ -4,7 +4,7 @@ import pytest
 
 from millrace_gateway.control import pacing
 from millrace_gateway.records.evaluation.run import EvaluationRun
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_schemas.messages.groups import Group
 from millrace_services.broker.bus import QUEUES, TASKS
 from millrace_services.runtime.leases import lease_key

@@ -11,7 +11,7 @@ from peft import PeftModel
 from millrace_learner.algorithms.examples import examples_of
 from millrace_learner.checkpoint.checkpoints import CheckpointFiles, Start
 from millrace_learner.data import packing
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_schemas.messages.groups import Turn
 from tests.learner.training import gradients, starter
 from tests.pipeline import scored_group

@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from millrace_learner.algorithms.examples import examples_of
 from millrace_schemas.config.algorithms import ALGORITHMS
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from tests.learner.papers import assert_follows, mean, surrogate  # noqa: F401
 from tests.learner.training import batch, gradients, starter
 from tests.pipeline import scored_group

@@ -16,7 +16,7 @@ from millrace_learner.distributed.ranks import Ranks
 from millrace_learner.model.forward_pass import choose_forward_pass
 from millrace_learner.training.methods import load_merged
 from millrace_learner.training.trainer import Trainer
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_services.architectures import narrow_weights
 from tests.learner.training import saved, start_in, starter, unpacked_gradient
 from tests.tiny_models import (

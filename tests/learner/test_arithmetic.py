@@ -8,7 +8,7 @@ from millrace_learner.steps.batching import Selection, outcome_of, select
 from millrace_learner.steps.health import Health
 from millrace_learner.steps.runaway import follow, runaways
 from millrace_learner.steps.step_metrics import step_metrics
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_schemas.messages.groups import Policy, Turn
 from tests.pipeline import job_record, scored_group
 

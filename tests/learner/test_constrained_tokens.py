@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from millrace_learner.algorithms.examples import examples_of
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_schemas.messages.groups import Group, Task, Ticket, Trajectory
 from millrace_schemas.messages.turns import CompactTurns, Turn
 from tests.learner.training import gradients, starter

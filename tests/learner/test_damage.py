@@ -8,7 +8,7 @@ import safetensors.torch
 
 from millrace_learner.loop.fallback import go_back
 from millrace_schemas.codec import from_json, to_json
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_schemas.errors import Unavailable
 from millrace_schemas.messages.groups import Policy
 from millrace_schemas.records.evaluations import Evaluation

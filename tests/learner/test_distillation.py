@@ -4,7 +4,7 @@ import torch
 from millrace_learner.algorithms.examples import examples_of
 from millrace_learner.data.packing import pack
 from millrace_learner.steps.batching import admit, outcome_of
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_schemas.messages.groups import Turn
 from millrace_schemas.messages.turns import TeacherScore
 from tests.learner.training import starter

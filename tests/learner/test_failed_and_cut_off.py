@@ -6,7 +6,7 @@ from millrace_learner.algorithms.examples import examples_of
 from millrace_learner.steps.batching import Selection, admit, outcome_of, select
 from millrace_learner.steps.step_metrics import step_metrics
 from millrace_learner.steps.warmup import after_probe
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_schemas.messages.groups import UNFINISHED, Turn, nearly_all_failed
 from tests.learner.test_arithmetic import health_after
 from tests.learner.test_warmup import probing

@@ -8,7 +8,7 @@ from peft import PeftModel
 from millrace_learner.autoconfig import memory
 from millrace_learner.checkpoint.checkpoints import CheckpointFiles, Checkpoints, Start
 from millrace_learner.training import methods
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_schemas.errors import MillraceError
 from millrace_schemas.messages.groups import Policy
 from millrace_schemas.records.evaluations import Evaluation

@@ -8,7 +8,7 @@ from millrace_learner.loop.compute import Compute
 from millrace_learner.loop.job_run import MOST_STARTS, JobRun
 from millrace_learner.loop.job_slots import JobSlots, Slot
 from millrace_learner.training.trainer import Trainer
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_schemas.records.evaluations import Evaluation
 from millrace_schemas.records.stored import Batch, Manifest
 from millrace_services.broker.bus import EVENTS, SCORED, WEIGHTS

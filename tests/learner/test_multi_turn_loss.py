@@ -14,7 +14,7 @@ from millrace_rollout.environments.wire import Outcome
 from millrace_rollout.plan import Plan
 from millrace_schemas.api.completions import CompletionChoice, Logprobs
 from millrace_schemas.config.agent import AgentSpec
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_schemas.messages.groups import Group, Task, Ticket
 from millrace_schemas.messages.replies import Reply
 from millrace_services.chat import ChatFormat

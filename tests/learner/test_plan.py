@@ -9,7 +9,7 @@ from millrace_learner.autoconfig.memory import Machine, count_parameters
 from millrace_learner.checkpoint.checkpoints import Start
 from millrace_learner.data.packing import pack
 from millrace_learner.training.methods import METHODS
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_schemas.errors import MillraceError
 from millrace_schemas.records.job_progress import Choice
 from millrace_services.placement.activations import Activations, always_recomputes

@@ -10,7 +10,7 @@ from trl import DPOConfig, DPOTrainer, KTOConfig, KTOTrainer
 from millrace_learner.algorithms.examples import examples_of
 from millrace_learner.checkpoint.checkpoints import CheckpointFiles, Start
 from millrace_learner.training.methods import load_merged
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from tests.learner.training import batch, saved, starter
 from tests.learner.unrewarded import LABELLED, PAIRS, preference_groups
 from tests.tiny_models import reference_model

@@ -9,7 +9,7 @@ from peft import PeftModel
 
 from millrace_learner.algorithms.examples import examples_of
 from millrace_learner.data.packing import smallest_pack
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_services.architectures.adapter_targets import expert_targets, linear_targets
 from millrace_services.architectures.quantized_weights import QuantizedWeight
 from tests.learner.test_agreement import outcome, skip_silently

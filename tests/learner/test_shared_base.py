@@ -8,7 +8,7 @@ from millrace_learner.autoconfig.no_room import NoRoom
 from millrace_learner.checkpoint.checkpoints import Start
 from millrace_learner.training import methods
 from millrace_learner.training.trainer import Trainer
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from tests.learner.training import batch, saved, starter, weights
 from tests.tiny_models import reference_model, save_tiny_model
 

@@ -3,7 +3,7 @@ import pytest
 from millrace_learner.algorithms.examples import examples_of
 from millrace_learner.steps.batching import admit, outcome_of, select
 from millrace_learner.steps.warmup import ROUND_STEPS, after_probe, after_warmup_step
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_schemas.records.evaluations import Evaluation
 from tests.pipeline import job_record, scored_group
 

@@ -11,7 +11,7 @@ import torch
 from millrace_learner.algorithms.examples import TrainingExample
 from millrace_learner.checkpoint.checkpoints import CheckpointFiles, Start
 from millrace_learner.training.trainer import Trainer
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_schemas.records.stored import Checksum
 from millrace_services.storage.layout import ADAPTER_CONFIG
 from tests.tiny_models import reference_logprobs

@@ -22,7 +22,7 @@ from millrace_learner.loop.lockstep import LeadingTrainer, Lockstep
 from millrace_learner.model import scorer
 from millrace_learner.training import backends
 from millrace_learner.training.trainer import Trainer
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_services.process.settings import Settings
 from tests.learner.training import batch, save
 from tests.learner.unrewarded import examples_for

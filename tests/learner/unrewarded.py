@@ -3,7 +3,7 @@
 import random
 
 from millrace_learner.algorithms.examples import examples_of
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_schemas.messages.groups import Group, Task, Ticket, Trajectory, Turn
 from millrace_schemas.messages.turns import TeacherScore
 

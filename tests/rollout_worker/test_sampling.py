@@ -5,7 +5,7 @@ from millrace_inference.main import serve
 from millrace_rollout.environments.agent import single_replies
 from millrace_rollout.plan import Plan
 from millrace_schemas.api.completions import CompletionChoice, Logprobs
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_schemas.messages.groups import Policy, Task, Ticket
 from millrace_schemas.messages.replies import Prompt
 from millrace_services.chat import ChatFormat

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from millrace_schemas.codec import Unreadable, from_json, from_msgpack, to_json
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_schemas.errors import BadInput, Conflict
 from millrace_schemas.messages.groups import Task
 from millrace_schemas.names import VersionRef, names_a_version

@@ -5,7 +5,7 @@ import pytest
 
 from millrace_learner.algorithms.examples import examples_of
 from millrace_schemas.codec import Unreadable, from_msgpack, to_msgpack
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_schemas.messages.groups import Group, Task, Ticket, Trajectory, Turn
 from millrace_schemas.messages.turns import expanding_at_most
 from millrace_schemas.records.stored import Batch

@@ -16,7 +16,7 @@ from millrace_rollout.plan import Plan
 from millrace_rollout.trajectories import fail
 from millrace_schemas.api.jobs import EvaluationView, JobView
 from millrace_schemas.config.agent import AgentSpec
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_schemas.errors import BadInput, MillraceError, Unavailable
 from millrace_schemas.messages.groups import UNFINISHED, Group, Ticket, nearly_all_failed
 from millrace_schemas.records.ledger import Outcome

@@ -17,9 +17,10 @@ from millrace_judge.reward_set import RewardSet
 from millrace_judge.scoring_context import ScoringContext
 from millrace_schemas.api.jobs import JobView
 from millrace_schemas.config.agent import AgentSpec
-from millrace_schemas.config.job import JobSpec, TrainSpec
+from millrace_schemas.config.job import JobSpec
 from millrace_schemas.config.rewards import FittedReward, RulerReward
 from millrace_schemas.config.section import Section
+from millrace_schemas.config.train import TrainSpec
 from millrace_schemas.errors import BadInput, MillraceError, NotFound
 from millrace_schemas.messages.groups import Group
 from millrace_schemas.runner_api import CurrentVersion

@@ -1,6 +1,6 @@
 """What a job's record calls for next. No I/O."""
 
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_schemas.records.job import Job
 
 EVALS_BEHIND = 2

@@ -11,7 +11,7 @@ import structlog
 from millrace_gateway.records.jobs.task_sets import free_unused
 from millrace_gateway.records.models.decision_log import read_decisions
 from millrace_gateway.records.models.fallback import fall_back
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_schemas.errors import MillraceError, describe
 from millrace_schemas.records.job import MOVES, Job
 from millrace_schemas.records.stored import ModelRecord

@@ -5,7 +5,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from millrace_learner.algorithms.losses import Targets
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_schemas.messages.groups import Group
 from millrace_schemas.messages.turns import TeacherScore
 from millrace_services.rewards.advantages import advantages_of

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from millrace_learner.algorithms.algorithm import Algorithm, mean_over_batch
 from millrace_learner.algorithms.losses import Targets
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_schemas.messages.groups import Group
 
 if TYPE_CHECKING:

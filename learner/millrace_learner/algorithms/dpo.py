@@ -8,7 +8,7 @@ from statistics import fmean
 
 from millrace_learner.algorithms.algorithm import Algorithm, Gains, TrainingExample, sum_over_tokens
 from millrace_learner.algorithms.losses import cross_entropy, sigmoid, softplus
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_schemas.messages.groups import Group
 
 

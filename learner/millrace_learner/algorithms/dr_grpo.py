@@ -7,7 +7,7 @@ Nothing of the objective is left out. As in the paper, the gradient grows with t
 
 from millrace_learner.algorithms.algorithm import Algorithm, Sizes
 from millrace_learner.algorithms.losses import clipped_surrogate
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 
 
 def _over_a_constant(sizes: Sizes, train: TrainSpec) -> float:

@@ -2,7 +2,7 @@
 
 from millrace_learner.algorithms.algorithm import Sizes, algorithm_of
 from millrace_learner.algorithms.algorithm import TrainingExample as TrainingExample
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_schemas.messages.groups import Group, Turn
 
 

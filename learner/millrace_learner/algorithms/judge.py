@@ -10,7 +10,7 @@ from collections import Counter
 
 from millrace_learner.algorithms.algorithm import Algorithm, Gains, TrainingExample, as_rated, sum_over_tokens
 from millrace_learner.algorithms.losses import cross_entropy
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 
 HIGHEST_LOGPROB = -1e-4  # a bad reply's loss is infinite at 0
 

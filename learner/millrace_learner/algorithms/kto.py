@@ -9,7 +9,7 @@ from statistics import fmean
 
 from millrace_learner.algorithms.algorithm import Algorithm, Gains, TrainingExample, as_rated, sum_over_tokens
 from millrace_learner.algorithms.losses import cross_entropy, sigmoid
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 
 SURE_TO_FIT = 1024  # tokens, in any model's context
 

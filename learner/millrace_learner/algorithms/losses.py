@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, NamedTuple
 
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 
 if TYPE_CHECKING:
     from torch import Tensor

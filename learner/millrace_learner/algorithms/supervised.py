@@ -2,7 +2,7 @@
 
 from millrace_learner.algorithms.algorithm import Algorithm, mean_over_batch
 from millrace_learner.algorithms.losses import cross_entropy
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_schemas.messages.groups import Group
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from millrace_learner.distributed.ranks import Ranks
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_services.architectures.adapter_targets import expert_targets, linear_targets
 from millrace_services.architectures.loading import model_class
 from millrace_services.placement.learner_memory import FreeMemory

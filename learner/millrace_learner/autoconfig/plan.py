@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from millrace_learner.autoconfig.memory import shape_from
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_schemas.records.job_progress import Choice
 from millrace_services.placement.activations import Activations, always_recomputes
 from millrace_services.placement.learner_memory import (

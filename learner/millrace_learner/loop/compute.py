@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from millrace_learner.checkpoint.checkpoints import Start
 from millrace_learner.distributed.launch import Failure, RankPlace, RanksLost
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_services.chat.model_files import BUILDING_A_MODEL
 from millrace_services.process.settings import Settings
 from millrace_services.process.waiting import happened

@@ -10,7 +10,7 @@ from posixpath import split
 from millrace_learner.checkpoint.checkpoints import Checkpoints, Start
 from millrace_learner.loop.held_job import Fenced, HeldJob
 from millrace_learner.steps.warmup import after_warmup_step
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_schemas.records.job import Job
 from millrace_services.runtime.damage import verify_policy
 from millrace_services.runtime.stage import Stage

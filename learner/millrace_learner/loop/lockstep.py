@@ -19,7 +19,7 @@ from millrace_learner.distributed.ranks import join
 from millrace_learner.distributed.start_files import share_start
 from millrace_learner.training.trainer import Trainer
 from millrace_schemas.codec import Stored, from_msgpack, to_msgpack
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_schemas.records.job_progress import Phase
 from millrace_schemas.records.stored import Checksum
 from millrace_services.storage.blobs import Content

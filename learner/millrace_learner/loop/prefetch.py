@@ -8,7 +8,7 @@ from millrace_learner.algorithms.examples import examples_of
 from millrace_learner.loop.compute import Compute
 from millrace_learner.steps.batching import Selection, select
 from millrace_learner.steps.commit import Commit
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_schemas.messages.groups import Group
 from millrace_schemas.records.job import Job
 

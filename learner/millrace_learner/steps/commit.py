@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from millrace_learner.steps.batching import Selection
 from millrace_learner.steps.runaway import follow
 from millrace_learner.steps.warmup import Turning
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_schemas.messages.groups import Policy
 from millrace_schemas.records.job import Job
 from millrace_schemas.records.stored import Manifest

@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from millrace_learner.steps.batching import Selection
-from millrace_schemas.config.job import JobSpec, TrainSpec
+from millrace_schemas.config.job import JobSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_schemas.messages.groups import Group
 from millrace_schemas.records.job import Job
 from millrace_schemas.records.job_progress import Phase

@@ -22,7 +22,7 @@ from millrace_learner.model.adapter_layers import AdapterLayers
 from millrace_learner.model.scorer import TokenScorer
 from millrace_learner.model.shared_base import BaseKey, SharedBase, is_loaded
 from millrace_learner.training.full_weights import model_files
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_schemas.errors import MillraceError
 from millrace_schemas.names import split_revision
 from millrace_schemas.records.job_progress import Choice

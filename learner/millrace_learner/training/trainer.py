@@ -31,7 +31,7 @@ from millrace_learner.training.backends import MOMENTS, start_backend
 from millrace_learner.training.full_weights import restore_precision
 from millrace_learner.training.methods import METHODS, Lora, budget_for
 from millrace_learner.training.passes import PackPass, Passes, Tally
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_schemas.errors import MillraceError
 from millrace_schemas.records.job_progress import Choice, Phase
 from millrace_services.architectures.adapter_targets import current_names

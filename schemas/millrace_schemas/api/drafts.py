@@ -6,9 +6,10 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from millrace_schemas.api.inspection import TaskView
 from millrace_schemas.config.agent import AgentSpec, McpServer
-from millrace_schemas.config.job import DataSpec, JobSpec, TeacherSpec, TrainSpec
+from millrace_schemas.config.job import DataSpec, JobSpec, TeacherSpec
 from millrace_schemas.config.rewards import Rewards
 from millrace_schemas.config.section import EncodingName, PlainName
+from millrace_schemas.config.train import TrainSpec
 from millrace_schemas.messages.groups import Message, Tool
 
 MOST_REPLIES = 8

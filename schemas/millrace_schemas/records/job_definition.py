@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct, field
 
 from millrace_schemas.codec import Stored
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_schemas.messages.groups import Policy
 from millrace_schemas.names import DEFAULT_PROJECT
 from millrace_schemas.records.job_kinds import JobKind, Source, kind_of

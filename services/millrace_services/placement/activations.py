@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_services.placement.learner_memory import (
     FLOAT_BYTES,
     ROOMY_SHARE,

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from millrace_schemas.codec import Stored
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_schemas.errors import MillraceError
 from millrace_schemas.records.job_progress import Choice
 

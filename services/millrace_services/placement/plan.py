@@ -5,7 +5,7 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_schemas.errors import MillraceError
 from millrace_services.placement.activations import Activations, always_recomputes, long_trajectory
 from millrace_services.placement.gpus import MOST_GPUS, Gpus

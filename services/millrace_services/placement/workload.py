@@ -6,7 +6,8 @@ from typing import Self
 
 from pydantic import BaseModel, ValidationError
 
-from millrace_schemas.config.job import JobSpec, TrainSpec
+from millrace_schemas.config.job import JobSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_schemas.errors import BadInput
 from millrace_services.placement.shape import Shape, read_shape
 

@@ -2,7 +2,7 @@
 
 from posixpath import basename, dirname
 
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_schemas.records.job import MOVES, Job
 from millrace_services.storage.blobs import Blobs
 from millrace_services.storage.layout import JobFiles, checkpoint_step

@@ -13,7 +13,7 @@ from millrace_schemas.api.fine_tuning import (
     ReinforcementHyperparameters,
 )
 from millrace_schemas.config.algorithms import ALGORITHMS
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_schemas.errors import BadInput
 
 BATCH_SIZE = 8

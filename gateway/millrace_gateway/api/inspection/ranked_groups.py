@@ -7,7 +7,7 @@ from typing import NamedTuple
 from millrace_gateway.records.evaluation.group_views import mentions, task_view, trajectory_view
 from millrace_schemas.api.inspection import GroupPage, RankedGroup
 from millrace_schemas.codec import from_json, from_msgpack
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_schemas.messages.groups import Group
 from millrace_schemas.records.job import Job
 from millrace_schemas.records.ledger import Outcome

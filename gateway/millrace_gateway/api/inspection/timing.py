@@ -10,7 +10,7 @@ from millrace_gateway.records.jobs.task_sets import TaskSet
 from millrace_gateway.records.models.registry import Registry
 from millrace_gateway.records.projects.permits import check_provider
 from millrace_gateway.records.tenant import Tenant
-from millrace_schemas.config.job import TrainSpec
+from millrace_schemas.config.train import TrainSpec
 from millrace_schemas.errors import BadInput, NotFound, Unavailable
 from millrace_schemas.messages.groups import Form, Policy, Task
 from millrace_schemas.messages.replies import Prompt, Sampler, tokens_of
