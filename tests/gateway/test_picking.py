@@ -15,7 +15,7 @@ from millrace_gateway.control.continuous.paths import (
 from millrace_gateway.control.continuous.picking import Picker, without_dominant_senders
 from millrace_gateway.control.continuous.rewinding import rewind, rewind_cause
 from millrace_schemas.config.job import JobSpec
-from millrace_schemas.config.traffic import BudgetSpec, TrafficSpec
+from millrace_schemas.config.traffic import BudgetSpec, TrafficSpec, TrafficSpec
 from millrace_schemas.messages.groups import JudgeUsage, Policy, Ticket
 from millrace_schemas.records.feed import Dislikes, Feed, Repeats
 from millrace_schemas.records.stored import ModelRecord
@@ -167,6 +167,22 @@ def test_only_the_correction_of_a_conversation_is_imitated():
     assert made.task.messages == [USER, said | {"weight": 0}, USER, fixed]
     fields = [task_of(RatedCapture(capture, reward), TrafficSpec()).fields for reward in (1, 0, None)]
     assert fields == [{"plan": "pro", "reference": "said"}, {"plan": "pro"}, {"plan": "pro"}]
+
+
+@pytest.mark.parametrize(
+    ("reader", "limits", "spent"),
+    [
+        ({"base_url": "http://127.0.0.1:1/v1"}, {}, "20000000 judge tokens"),
+        ({"base_url": "http://127.0.0.1:1/v1"}, {"judge_tokens": 10**8}, None),
+        ({"base_url": "http://127.0.0.1:1/v1"}, {"judge_spend": 50, "judge_price": [1, 1]}, None),
+        ({}, {}, None),
+    ],
+)
+def test_a_hosted_reader_has_a_limit_unless_the_job_sets_its_own(reader, limits, spent):
+    job, _ = continuous_job()
+    job.judge_usage = JudgeUsage(1, 20_000_000)
+    traffic = TrafficSpec(reader={"model": "reader"} | reader, budget=limits)
+    assert budget.judging_spent(job, traffic.budget) == spent
 
 
 def test_each_budget_stops_its_own_work_until_the_next_day():

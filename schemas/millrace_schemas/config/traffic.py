@@ -8,6 +8,7 @@ from millrace_schemas.config.capture import CaptureSpec
 from millrace_schemas.config.section import Auto, ModelSection, PlainName, Section
 
 Limit = Annotated[int | None, Field(ge=1)]
+HOSTED_READER_TOKENS = 20_000_000
 
 
 class BudgetSpec(Section):
@@ -21,7 +22,9 @@ class BudgetSpec(Section):
         None, description="The most prompt and reply tokens that training may use in a day."
     )
     judge_tokens: Limit = Field(
-        None, description="The most input and output tokens that judges may use in a day."
+        None,
+        description="The most input and output tokens that judges may use in a day. With a hosted reader and "
+        "no `judge_spend`, the default is 20 million.",
     )
     judge_spend: float | None = Field(None, gt=0, description="What judges may cost in a day.")
     judge_price: list[Annotated[float, Field(ge=0)]] | None = Field(
@@ -81,4 +84,11 @@ class TrafficSpec(Section):
             raise ValueError("replay, feedback and distil_steps are all off, so nothing would be learned")
         if self.reader and not self.feedback:
             raise ValueError("the reader infers feedback, but feedback is off; remove one")
+        return self
+
+    @model_validator(mode="after")
+    def _hosted_reader_has_a_limit(self) -> Self:
+        """It reads every next message, so the job's users would decide what it costs."""
+        if self.reader and self.reader.base_url and not self.budget.judge_spend:
+            self.budget.judge_tokens = self.budget.judge_tokens or HOSTED_READER_TOKENS
         return self
