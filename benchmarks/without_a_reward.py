@@ -34,7 +34,7 @@ from millrace_services.datasets.shapes.templates import PLACEHOLDER
 from millrace_services.process.settings import Settings
 
 JUDGED_EVAL_ROWS = 16  # training rows, as a job must have some to evaluate on
-TEACHER_STEPS = 32
+TEACHER_STEPS, JUDGE_STEPS = 32, 40
 
 
 def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> str:
@@ -86,9 +86,8 @@ class Trial:
 
     def fitted(self) -> JobSpec:
         data = {"train": write_rows(self.home / "ratings.jsonl", self.ratings())}
-        job, run = train(
-            self.job("taste", data=data, train={"algorithm": "judge"} | self.length()), self.home
-        )
+        settings = {"algorithm": "judge", "steps": JUDGE_STEPS, "eval_every": JUDGE_STEPS // 2}
+        job, run = train(self.job("taste", data=data, train=settings), self.home)
         agreement = {each["step"]: each["reward"] for each in job["evals"]}
         print(json.dumps({"judge's agreement": agreement, "seconds": round(run.seconds)}), flush=True)
         return self.rewarded_by([{"type": "fitted", "model": "taste"}])
