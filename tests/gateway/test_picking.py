@@ -15,7 +15,7 @@ from millrace_gateway.control.continuous.paths import (
 from millrace_gateway.control.continuous.picking import Picker, without_dominant_senders
 from millrace_gateway.control.continuous.rewinding import rewind, rewind_cause
 from millrace_schemas.config.job import JobSpec
-from millrace_schemas.config.traffic import BudgetSpec, TrafficSpec, TrafficSpec
+from millrace_schemas.config.traffic import BudgetSpec, TrafficSpec
 from millrace_schemas.messages.groups import JudgeUsage, Policy, Ticket
 from millrace_schemas.records.feed import Dislikes, Feed, Repeats
 from millrace_schemas.records.stored import ModelRecord
