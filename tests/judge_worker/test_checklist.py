@@ -6,6 +6,7 @@ from pydantic import ValidationError
 
 from millrace_judge.checklist.answers import calibrated, read_answers
 from millrace_judge.judging.judge import BadVerdict
+from millrace_schemas.config.job import JobSpec
 from millrace_schemas.config.rewards import ChecklistReward
 from millrace_services.datasets.shapes.templates import placeholders
 from tests.judge_worker.groups import rewards_of, scored
@@ -121,3 +122,18 @@ async def test_all_workers_and_restarts_ask_the_first_draft(judge, panel, stage)
 def test_a_checklist_that_cannot_work_is_refused(options, complaint):
     with pytest.raises(ValidationError, match=complaint):
         ChecklistReward(type="checklist", **options)
+
+
+@pytest.mark.parametrize(
+    ("question", "needs_answers"),
+    [
+        ("Does it give a booking reference?", False),
+        ("Does it respect {{preference}}?", False),
+        ("Does it agree with {{ reference }}?", True),
+        ("Does it agree with {{item.reference.content}}?", True),
+    ],
+)
+def test_only_a_question_that_reads_the_reference_limits_replay_to_answered_calls(question, needs_answers):
+    rewards = [{"type": "checklist", "questions": [question]}]
+    spec = JobSpec(name="m", base_model="b", traffic={}, rewards=rewards)
+    assert spec.traffic.answered_only == needs_answers

@@ -1,5 +1,6 @@
 """The job file. Each description is also the key's line in the reference."""
 
+import re
 from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -117,7 +118,8 @@ class JobSpec(Section):
             each.rewards = self._or_default(each.rewards, each)
         if self.traffic or self.triggers:  # nobody is watching, so nothing takes over untested
             self.promotion = self.promotion or PromotionSpec()
-        if self.traffic and any("reference" in text for each in self.rewards for text in each.templates):
+        templates = (text for each in self.rewards for text in each.templates)  # a checklist's are prose
+        if self.traffic and any(re.search(r"\{\{[^{}]*\breference\b", text) for text in templates):
             self.traffic.answered_only = True
         self._fit_algorithm()
         self._fit_judge()
