@@ -111,6 +111,23 @@ async def test_only_the_choice_that_the_model_prefers_scores(score, tmp_path):
     assert rewards_of(group) == [1, 0, 0, 0]
 
 
+async def test_the_prompt_may_come_from_an_environment(client_panel, tmp_path):
+    logits, choices = save(tmp_path, NLI), {"card": "c", "cash": "d"}
+    tried = (f"{letter} " * count for letter in "abefghijkl" for count in (1, 2, 5))
+    picks = {max(choices, key=lambda name: logits(each, choices[name])[1]): each for each in tried}
+    prompts = picks["card"], picks["cash"]
+    for options, expected in (
+        ({}, [logits(each, "card").softmax(0)[1] for each in prompts]),
+        ({"choices": choices}, [1, 0]),
+    ):
+        group = group_of("card", "card")
+        group.task.messages = []
+        for trajectory, prompt in zip(group.trajectories, prompts, strict=True):
+            trajectory.messages.insert(0, {"role": "user", "content": prompt})
+        await client_panel({"type": "reward_model", "model": str(tmp_path)} | options).score(group)
+        assert rewards_of(group) == near(expected)
+
+
 async def test_every_part_of_a_long_reply_counts(score, tmp_path):
     save(tmp_path)
     replies = ["a " * place + "z " + "a " * (199 - place) for place in (0, 110, 199)]

@@ -6,8 +6,9 @@ import math
 import string
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import takewhile
 from statistics import fmean
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakValueDictionary
 
 from millrace_judge.calls import last_reply, text_with_calls
@@ -92,21 +93,30 @@ def _load(model: str, device: str, settings: Settings) -> "Classifier":
 class _GroupScoring:
     def __init__(self, reward: ClassifierReward, classifier: "Classifier", head: Head, task: Task) -> None:
         self._reward, self._classifier, self._head, self._task = reward, classifier, head, task
-        asked = next((each for each in reversed(task.messages) if each["role"] == "user"), {})
-        self._fields = task.fields | {"prompt": asked.get("content") or ""}
         self.usage = JudgeUsage()
 
     def scores(self, trajectories: list[Trajectory]) -> list[Score]:
+        prompts = list(map(self._prompt, trajectories))
+        fields = {each: self._task.fields | {"prompt": each} for each in prompts}
         if self._reward.choices:
-            return self._by_choice([_as_a_choice(each.completion) for each in trajectories])
-        if not (rows := fields_for_each(self._reward.for_each, self._fields)):
+            replies = [_as_a_choice(each.completion) for each in trajectories]
+            scores = {prompt: self._by_choice(replies, own) for prompt, own in fields.items()}
+            return [scores[prompt][place] for place, prompt in enumerate(prompts)]
+        rows = [fields_for_each(self._reward.for_each, fields[each]) for each in prompts]
+        if not all(rows):
             raise BadInput(f'"{self._reward.for_each}" is empty; fill it in, or remove the row')
         templates = self._templates()
         readings = [
-            [Reading(templates, row, self._earlier(each), text_with_calls(last_reply(each))) for row in rows]
-            for each in trajectories
+            [Reading(templates, row, self._earlier(each), text_with_calls(last_reply(each))) for row in own]
+            for each, own in zip(trajectories, rows, strict=True)
         ]
         return _with_cut_off_last(self._read(readings, self._head.score), trajectories)
+
+    def _prompt(self, trajectory: Trajectory) -> str:
+        """An environment or a rollout function may have written it, and not the row."""
+        opening = takewhile(lambda each: each["role"] != "assistant", trajectory.messages)
+        asked = [each for each in (*self._task.messages, *opening) if each["role"] == "user"]
+        return str(asked[-1].get("content") or "") if asked else ""
 
     def _templates(self) -> tuple[str, ...]:
         if self._reward.text:
@@ -119,13 +129,13 @@ class _GroupScoring:
         replies = [n for n, each in enumerate(trajectory.messages) if each["role"] == "assistant"]
         return self._task.messages + trajectory.messages[: max(replies, default=0)]
 
-    def _by_choice(self, replies: list[str]) -> list[Score]:
+    def _by_choice(self, replies: list[str], fields: dict[str, Any]) -> list[Score]:
         """The model picks from the task alone, so no reply can sway it."""
         choices = {_as_a_choice(name): text for name, text in self._reward.choices.items()}
         if choices.keys().isdisjoint(replies):
             return [Score(0.0, reason=NO_CHOICE)] * len(replies)
         text = self._reward.text or "{{prompt}}"
-        readings = [[Reading((text, each), self._fields, [], "")] for each in choices.values()]
+        readings = [[Reading((text, each), fields, [], "")] for each in choices.values()]
         fits = self._read(readings, lambda logits: logits[self._head.place])
         if failed := next((each for each in fits if each.error), None):
             return [failed] * len(replies)
@@ -141,7 +151,7 @@ class _GroupScoring:
         fits = [[fitted(each, classifier.encode, classifier.context) for each in own] for own in readings]
         inputs = {tuple(each["input_ids"]): each for own in fits for parts, _ in own for each in parts}
         values = dict(zip(inputs, map(value, classifier.logits(list(inputs.values()))), strict=True))
-        self.usage = JudgeUsage(len(inputs), sum(map(len, inputs)))
+        self.usage.add(JudgeUsage(len(inputs), sum(map(len, inputs))))
         if not all(map(math.isfinite, values.values())):
             return [Score(error="the reward model gave no finite number")] * len(readings)
         return [
