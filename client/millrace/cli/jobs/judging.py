@@ -76,6 +76,7 @@ def fit(
 ) -> None:
     """Train a small judge on ratings, preferences, corrections or another judge's verdicts."""
     from millrace.comparison.verdicts import pairs_from_verdicts
+    from millrace_schemas.config.judge_check import JudgeCheckSpec
     from millrace_services.datasets.shapes.spool import Spool
 
     spec, tasks = load_checked(job_file, sets)
@@ -92,6 +93,7 @@ def fit(
                 for each in (tasks.train, tasks.eval)
             )
         spec.rewards, tasks = [], tasks._replace(train=train, eval=held_out)
+        spec.judge_check = JudgeCheckSpec()  # it may name one of those rewards
     start_job(job_file, sets or [], spec, tasks, detach)
 
 
