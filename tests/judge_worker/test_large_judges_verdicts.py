@@ -62,3 +62,9 @@ def checked_against_a_grader(judge):
 async def test_the_server_accepts_the_job_whatever_its_large_judge_was_checked_on(judge, job_file, fit):
     spec, _ = await fit(job_file([{"content": "4"}, {"content": "5"}], checked_against_a_grader(judge)))
     assert not JobSpec.model_validate(spec.model_dump()).rewards
+
+
+async def test_the_large_judge_is_checked_on_sampled_replies(judge, job_file):
+    file = job_file([{"content": "4"}, {"content": "5"}], checked_against_a_grader(judge))
+    [report] = (await asyncio.to_thread(judging._measure, file, None, {}, None)).judges
+    assert (report.measurements[0].evidence, report.measurements[0].agreement.mean) == ("reward", 1)

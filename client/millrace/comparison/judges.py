@@ -24,6 +24,11 @@ def needs_gateway(spec: JobSpec, tasks: Sequence[Task]) -> bool:
     return bool(to_roll_out(spec, tasks)) or not all(getattr(each, "base_url", None) for each in judges)
 
 
+def for_sampling(spec: JobSpec) -> JobSpec:
+    """A job that trains on given replies, such as a judge's, would sample none."""
+    return spec.model_copy(update={"train": spec.train.model_copy(update={"algorithm": "default"})})
+
+
 async def measure_judges(
     spec: JobSpec,
     tasks: Sequence[Task],
@@ -34,7 +39,7 @@ async def measure_judges(
     snapshot, most = take_snapshot(spec), 2 * cases if cases else ROLLOUTS
     url, key = (gateway.url, gateway.api_key) if gateway else (None, None)
     async with contextlib.AsyncExitStack() as stack:
-        work, sampler = OwnWork(spec, gateway, snapshot), None
+        work, sampler = OwnWork(for_sampling(spec), gateway, snapshot), None
         stack.push_async_callback(work.close)
         if count := len(to_roll_out(spec, tasks, most)):
             progress(f"sampling {spec.base_model} on {count} tasks")

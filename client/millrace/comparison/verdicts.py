@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from millrace.comparison.judges import for_sampling
 from millrace.gateway_client import GatewayClient
 from millrace.runner.own_work import OwnWork
 from millrace_schemas.config.job import JobSpec
@@ -22,10 +23,9 @@ async def pairs_from_verdicts(
     spec: JobSpec, tasks: Iterable[Task], model: str, gateway: GatewayClient
 ) -> list[Task]:
     """The best and the worst of each group of `model`'s replies. A group that ties gives no pair."""
-    sampling = spec.model_copy(update={"train": spec.train.model_copy(update={"algorithm": "default"})})
     slots = asyncio.Semaphore(AT_ONCE)
     async with contextlib.AsyncExitStack() as stack:
-        work = OwnWork(sampling, gateway)
+        work = OwnWork(for_sampling(spec), gateway)
         stack.push_async_callback(work.close)
         sampler = EndpointSampler(HostedModel(model, f"{gateway.url}/v1", gateway.api_key))
         stack.push_async_callback(sampler.close)
