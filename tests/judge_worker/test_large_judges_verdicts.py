@@ -68,3 +68,9 @@ async def test_the_large_judge_is_checked_on_sampled_replies(judge, job_file):
     file = job_file([{"content": "4"}, {"content": "5"}], checked_against_a_grader(judge))
     [report] = (await asyncio.to_thread(judging._measure, file, None, {}, None)).judges
     assert (report.measurements[0].evidence, report.measurements[0].agreement.mean) == ("reward", 1)
+
+
+async def test_a_reply_that_never_left_its_reasoning_is_not_the_chosen_one(job_file, fit):
+    replies = [{"content": "long " * 20}, {"content": "", "reasoning_content": "Hm"}, {"content": "short"}]
+    _, tasks = await fit(job_file(replies, 'rewards = [{ type = "length_penalty" }]'))
+    assert {each.chosen[0]["content"] for each in tasks.train} == {"short"}

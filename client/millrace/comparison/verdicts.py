@@ -14,7 +14,7 @@ from millrace_schemas.errors import BadInput
 from millrace_schemas.messages.groups import Assignment, Group, Task, Ticket, nearly_all_failed
 from millrace_services.http.hosted_models import HostedModel
 from millrace_services.process.waiting import all_of
-from millrace_services.rewards.advantages import is_tied
+from millrace_services.rewards.advantages import is_tied, standings
 from millrace_services.rewards.judge_evidence import AT_ONCE
 from millrace_services.sampling.endpoint_sampler import EndpointSampler
 
@@ -39,8 +39,10 @@ async def pairs_from_verdicts(
         raise BadInput(f"the rewards gave no verdicts: {cause}")
     pairs = []
     for group in groups:
+        # As in training, where a reply with no answer never beats one that has an answer.
+        placed = zip(standings(group), group.trajectories, strict=True)
         ranked = sorted(
-            ((each.reward, each.messages) for each in group.trajectories if each.reward is not None),
+            ((standing, each.messages) for standing, each in placed if standing is not None),
             key=lambda each: each[0],
         )
         if ranked and not is_tied([reward for reward, _ in ranked]):
