@@ -153,6 +153,17 @@ async def test_models_settings_and_the_providers_own_fields_pass_through(provide
         await create(model="t", messages=HELLO)
 
 
+async def test_store_false_is_left_out_only_for_a_provider_that_does_not_know_it(provider):
+    def answer():
+        return web.json_response({"choices": [{"index": 0, "message": {"content": "hi"}}]})
+
+    refusal = web.json_response({"error": {"message": 'Unknown name "store"'}}, status=400)
+    provider.answers += [answer(), refusal, answer(), answer()]
+    for _ in range(3):
+        await provider.sdk.chat.completions.create(model="m", messages=HELLO, store=False)
+    assert [body.get("store") for _, body in provider.requests] == [False, False, None, None]
+
+
 async def test_providers_errors_reach_whoever_can_mend_them(provider):
     async def failure(answer, **options):
         provider.answers.append(answer)

@@ -43,7 +43,8 @@ async def measure_judges(
         stack.push_async_callback(work.close)
         if count := len(to_roll_out(spec, tasks, most)):
             progress(f"sampling {spec.base_model} on {count} tasks")
-            sampler = EndpointSampler(HostedModel(spec.base_model, f"{url}/v1", key))
+            assert url
+            sampler = EndpointSampler(HostedModel.at_gateway(spec.base_model, url, key))
             stack.push_async_callback(sampler.close)
 
         async def roll_out(assignment: Assignment) -> Group:

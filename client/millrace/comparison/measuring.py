@@ -129,4 +129,4 @@ def _sampler(candidate: ComparedModel, gateway: GatewayClient | None) -> Endpoin
         key = key_in(candidate.api_key_env) if candidate.api_key_env else None
         return EndpointSampler(HostedModel(candidate.model, candidate.base_url, key))
     assert gateway
-    return EndpointSampler(HostedModel(candidate.model, f"{gateway.url}/v1", gateway.api_key))
+    return EndpointSampler(HostedModel.at_gateway(candidate.model, gateway.url, gateway.api_key))

@@ -27,7 +27,7 @@ async def pairs_from_verdicts(
     async with contextlib.AsyncExitStack() as stack:
         work = OwnWork(for_sampling(spec), gateway)
         stack.push_async_callback(work.close)
-        sampler = EndpointSampler(HostedModel(model, f"{gateway.url}/v1", gateway.api_key))
+        sampler = EndpointSampler(HostedModel.at_gateway(model, gateway.url, gateway.api_key))
         stack.push_async_callback(sampler.close)
 
         async def scored(number: int, task: Task) -> Group:

@@ -63,7 +63,7 @@ class OwnWork:
         if self._gateway is None:
             raise BadInput(f"{model} has no base_url, so it needs a gateway")
         if model not in self._samplers:
-            hosted = HostedModel(model, f"{self._gateway.url}/v1", self._gateway.api_key)
+            hosted = HostedModel.at_gateway(model, self._gateway.url, self._gateway.api_key)
             self._samplers[model] = EndpointSampler(hosted)
         return self._samplers[model]
 

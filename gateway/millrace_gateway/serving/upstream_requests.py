@@ -1,6 +1,7 @@
 """What is sent to a provider for a call: the request as it came, or else its translation."""
 
 import contextlib
+import re
 
 import structlog
 
@@ -23,6 +24,7 @@ class UpstreamRequests:
     def __init__(self) -> None:
         self._refuse_reasoning: set[str] = set()
         self._refuse_max_tokens: set[str] = set()
+        self._refuse_store: set[str] = set()
 
     def body(self, call: ServedCall, hosted: HostedModel) -> Json:
         name = call.target.version
@@ -31,6 +33,8 @@ class UpstreamRequests:
             return body
         if not body.get("store"):  # OpenAI refuses metadata on a call that it is not to store
             body.pop("metadata", None)
+        if name in self._refuse_store:
+            body = _without_opt_out(body)
         if name in self._refuse_max_tokens and not is_spoken(call, hosted):
             body = _renamed(body, "max_tokens", "max_completion_tokens")
         return _without_reasoning(body) if name in self._refuse_reasoning else body
@@ -49,9 +53,11 @@ class UpstreamRequests:
         # We put this field into replies, callers send those back, and some providers do not know it.
         if b"reasoning_content" in refusal:
             body = _without_reasoning(body)
-        if (
-            b"thought_signature" in refusal
-        ):  # a version of ours made the call, or the dialect has no such field
+        # It keeps a call out of our capture, and a provider that does not know it has no such store.
+        if re.search(rb"\bstore\b", refusal):
+            body = _without_opt_out(body)
+        # A version of ours made the call, or the dialect has no such field.
+        if b"thought_signature" in refusal:
             with contextlib.suppress(*MISSHAPEN):
                 body = body | {"messages": list(map(signed_for_gemini, body["messages"]))}
         # OpenAI's reasoning models know only the second name, and many servers ignore it without a word.
@@ -65,6 +71,8 @@ class UpstreamRequests:
             log.warning("an upstream refuses reasoning_content, which is left out", version=name)
         if refused.get("max_tokens") != taken.get("max_tokens"):
             self._refuse_max_tokens.add(name)
+        if "store" in refused and "store" not in taken:
+            self._refuse_store.add(name)
 
 
 def is_spoken(call: ServedCall, hosted: HostedModel) -> bool:
@@ -112,6 +120,10 @@ def _renamed(body: Json, old: str, new: str) -> Json:
     if body.get(old) is None:
         return body
     return {key: value for key, value in body.items() if key != old} | {new: body[old]}
+
+
+def _without_opt_out(body: Json) -> Json:
+    return {key: value for key, value in body.items() if not (key == "store" and value is False)}
 
 
 def _without_reasoning(body: Json) -> Json:

@@ -22,7 +22,7 @@ class GatewayJudge(EndpointJudge):
                 )
             body = {key: value for key, value in reward.sampling.items() if key != "max_tokens"}
             body |= reward.model_dump(include={"reasoning_effort"}, exclude_none=True)
-            return HostedModel(reward.model, f"{url.rstrip('/')}/v1", api_key, body)
+            return HostedModel.at_gateway(reward.model, url, api_key, body)
 
         super().__init__(reward, find)
 

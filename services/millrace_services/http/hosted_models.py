@@ -34,6 +34,11 @@ class HostedModel:
         return cls.with_settings(section.model, section.base_url, key, section, where)
 
     @classmethod
+    def at_gateway(cls, model: str, url: str, api_key: str | None, body: Json | None = None) -> "HostedModel":
+        """Our own calls are not traffic. Captured, they would have a job train on held-out tasks."""
+        return cls(model, f"{url.rstrip('/')}/v1", api_key, (body or {}) | {"store": False})
+
+    @classmethod
     def with_settings(
         cls, model: str, base_url: str, api_key: str | None, settings: CallSettings, where: str
     ) -> "HostedModel":

@@ -1,6 +1,8 @@
 import asyncio
+import contextlib
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import typer
@@ -133,6 +135,14 @@ async def test_quality_difference_and_cost_side_by_side(job, endpoint, evaluate,
     assert "against half - +0.500 [+0.228, +0.681]" in text
     assert "cost of 1,000 tasks - 0.3000 -" in text
     assert "flaky, 2 unscored: flaky at" in text and "overloaded" in text
+
+
+async def test_held_out_tasks_are_kept_out_of_a_gateways_traffic(job, endpoint, evaluate, monkeypatch):
+    gateway = SimpleNamespace(url=endpoint.url.removesuffix("/v1"), api_key="key", get=lambda path: {})
+    monkeypatch.setattr(comparing, "connect", lambda: contextlib.nullcontext(gateway))
+    await evaluate(job(ECHO, rows=2), ["some/base", endpoint("outside")])
+    sent = {(each["model"], each.get("store")) for each in endpoint.requests}
+    assert sent == {("some/base", False), ("outside", None)}
 
 
 async def test_a_wrong_key_stops_it_before_any_task_runs(job, endpoint, evaluate):

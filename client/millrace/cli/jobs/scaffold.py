@@ -68,7 +68,7 @@ def _task_writer(
     def served(model: str) -> Iterator[EndpointSampler]:
         say(f"Writing tasks with {model}")
         with connect() as gateway:
-            yield EndpointSampler(HostedModel(model, f"{gateway.url}/v1", gateway.api_key), timeout=3600)
+            yield EndpointSampler(HostedModel.at_gateway(model, gateway.url, gateway.api_key), timeout=3600)
 
     if base_url is None:
         if api_key_env:
