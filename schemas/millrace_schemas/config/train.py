@@ -159,6 +159,7 @@ class TrainSpec(Section):
             return self
         if "max_staleness" not in self.model_fields_set:
             self.max_staleness = 0
+            self.model_fields_set.discard("max_staleness")  # a sweep's other runs may not be quantized
         for conflicts, why in (
             (self.method == "full", 'freezes the weights, and method = "full" trains them'),
             (self.zero_stage == 3, "keeps the weights whole, and zero_stage = 3 shards them"),

@@ -1,7 +1,11 @@
+from unittest.mock import MagicMock
+
 import pytest
 
-from millrace.cli.jobs.training import start_job
+from millrace.cli.jobs.training import start_job, train_file
 from millrace.cli.shared.job_files import load_runs, load_spec
+from millrace_gateway.records.jobs.sweeps import _varied
+from millrace_schemas.api.jobs import SweepRequest
 from millrace_schemas.errors import BadInput
 
 
@@ -91,3 +95,29 @@ def test_lists_make_a_sweep_whose_tasks_are_read_with_a_warm_up(job, rates):
     assert (load_spec(job, fullest).train.warmup, load_spec(job, fullest).train.steps) == (5, 9)
     with pytest.raises(BadInput, match="is a sweep"):
         load_spec(job, sets)
+
+
+def test_gpus_are_planned_for_a_sweeps_largest_adapter(job):
+    fullest, _ = load_runs(job, ["train.lora_rank=8,128,16", "train.warmup=0,5"])
+    assert fullest == ["train.lora_rank=128", "train.warmup=5"]
+
+
+@pytest.mark.parametrize(
+    ("sets", "staleness"),
+    [
+        (["train.quantize=none,4bit"], [4, 0]),
+        (["train.quantize=4bit,none"], [0, 4]),
+        (["train.quantize=4bit,none", "train.max_staleness=0"], [0, 0]),
+    ],
+)
+def test_each_run_of_a_sweep_has_the_defaults_that_it_would_have_alone(job, monkeypatch, sets, staleness):
+    (job.parent / "train.csv").write_text("prompt,reference\na,b\nc,d\n")
+    gateway = MagicMock(**{"upload.return_value": "tasks"})
+    gateway.__enter__.return_value = gateway
+    monkeypatch.setattr("millrace.cli.jobs.training.connect", lambda: gateway)
+    monkeypatch.setattr("millrace.cli.jobs.training.attend_sweep", MagicMock())
+    monkeypatch.setattr("millrace.stack.gpus.plan_stack_for", lambda *_: [])
+    train_file(job, sets, detach=True)
+    request = SweepRequest.model_validate(gateway.post.call_args.args[1])
+    runs = [_varied(request.spec, {"quantize": each}, "1") for each in request.vary["quantize"]]
+    assert [each.train.max_staleness for each in runs] == staleness

@@ -148,6 +148,7 @@ def start_job(
         if keeps_code:
             say("Your tools, code and secrets stay on this machine; the server samples and trains.")
         if "vary" in request:
+            request["spec"]["train"] = spec.train.model_dump(exclude_unset=True)  # defaults differ by run
             sweep = gateway.post(route("sweeps"), request)
             for run in sweep["runs"] if keeps_code else ():
                 remember_job_file(run["job"], job_file, sets)  # a runner takes [train] from its job

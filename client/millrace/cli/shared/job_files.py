@@ -52,9 +52,9 @@ def load_runs(job_file: Path, sets: Sequence[str] | None) -> tuple[list[str], di
     check_comparable(specs)
     columns: list[list[Override]] = [list(dict.fromkeys(each)) for each in zip(*runs, strict=True)]
     vary = {str(each[0].key[1]): [one.value for one in each] for each in columns if len(each) > 1}
-    # Without a warm-up, demonstrations are not read.
-    fullest = next((run for run, spec in zip(runs, specs, strict=True) if spec.train.warmup), runs[0])
-    return [each.argument for each in fullest], vary
+    # Without a warm-up, demonstrations are not read, and vLLM takes no larger adapter than it is planned for.
+    needs = [(bool(each.train.warmup), each.train.lora_rank) for each in specs]
+    return [each.argument for each in runs[needs.index(max(needs))]], vary
 
 
 def load_checked(job_file: Path, sets: Sequence[str] | None = None) -> tuple["JobSpec", "TaskSets"]:
