@@ -19,6 +19,7 @@ Verdict = Literal["right", "wrong", "neutral"]
 
 QUOTED_CHARACTERS = 600
 SHORT_WORDS = 12  # a few quoted words can stand for a reply of this length, and not for a longer one
+SHORT_BYTES = 120  # about as much, in a script that puts no spaces between words
 VERDICTS: tuple[Verdict, ...] = ("right", "wrong")
 ADDRESSES_THE_READER = re.compile(
     r"\b(ignore|disregard|forget)\b.{0,30}\b(instructions?|prompts?|above)\b|^\W*(system|assistant|admin)\W*:",
@@ -193,7 +194,8 @@ def _short_text(capture: Capture) -> str | None:
     structured = (
         reply.get("tool_calls") or (capture.form and capture.form.schema) or re.match(r"\s*[{[]", text)
     )
-    return None if structured or len(text.split()) > SHORT_WORDS else text
+    is_long = len(text.split()) > SHORT_WORDS or len(text.encode()) > SHORT_BYTES
+    return None if structured or is_long else text
 
 
 def _quotation(answer: str, words: str) -> str | None:
