@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from millrace_schemas.config.job import TeacherSpec
 from millrace_schemas.config.section import thinking_of
 from millrace_schemas.errors import BadInput
-from millrace_schemas.messages.groups import Message, Task, Tool, Trajectory
+from millrace_schemas.messages.groups import UNENDED, Message, Task, Tool, Trajectory
 from millrace_schemas.messages.replies import Prompt, Reply, Sampler
 
 
@@ -42,6 +42,8 @@ async def transcribe_preferences(task: Task, student: Sampler) -> list[Trajector
     )
     for messages, sign in task.preferences:
         _, trajectory = await transcribe(replace(task, messages=asked + messages), task.tools, student)
+        if messages[-1].get(UNENDED) and trajectory.turns:
+            trajectory.turns[-1].sampled_ids.pop()
         trajectory.messages, trajectory.reasons = (
             messages,
             {"preference": "chosen" if sign > 0 else "rejected"},

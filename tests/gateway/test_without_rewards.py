@@ -4,8 +4,15 @@ import math
 
 import pytest
 
+from millrace_gateway.control.continuous import feeder
+from millrace_gateway.control.continuous.paths import preference_of
+from millrace_rollout.demonstrations import transcribe_preferences
 from millrace_schemas.config.job import JobSpec
+from millrace_schemas.messages.groups import Ticket, Turn
+from millrace_schemas.messages.replies import Reply
 from millrace_schemas.records.evaluations import CHOSEN_PROBABILITY
+from millrace_schemas.records.traffic import RatedCapture
+from millrace_services.broker.bus import EVENTS
 from tests.gateway.test_evaluation import job_after
 from tests.gateway.test_feeding import rig  # noqa: F401
 from tests.gateway.test_fine_tuning import SMALL, client, create, finished, reply, upload, user  # noqa: F401
@@ -88,6 +95,44 @@ async def test_live_feedback_on_any_version_becomes_preferences(rig, algorithm, 
         for each in work:
             found[each.task.origin] = [(said["content"], sign) for [said], sign in each.task.preferences]
     assert found == expected
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "finish", "content", "trained"),
+    [
+        ("dpo", "stop", "ab", ["ok$", "ab$"]),
+        ("dpo", "length", "ab", ["ok$", "ab"]),
+        ("dpo", "length", "", None),
+        ("kto", "length", "", ["ok$"]),
+    ],
+)
+async def test_a_cut_off_reply_never_trains_against_ending(algorithm, finish, content, trained):
+    class Student:
+        async def reply(self, prompt):
+            return [
+                Reply(message=prompt.given, turn=Turn([0], [*prompt.given["content"].encode(), *b"$"], []))
+            ]
+
+    spec = JobSpec.model_validate(
+        {"name": "m", "base_model": "b", "traffic": {}, "train": {"algorithm": algorithm}}
+    )
+    served = capture("a", finish=finish, reply=reply(content) | {"reasoning_content": "hm"})
+    work = preference_of(Ticket("job", 0), RatedCapture(served, 0, reply("ok")), spec)
+    trajectories = work and await transcribe_preferences(work.task, Student())
+    assert (work and [bytes(each.turns[0].sampled_ids).decode() for each in trajectories]) == trained
+
+
+async def test_kto_goes_on_with_disliked_batches_and_does_not_say_otherwise(rig, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(feeder, "MOST_DISLIKED_BATCHES", 1)
+    await rig.start()
+    spec = {"name": "m", "base_model": "base", "traffic": {"held_out": 1e-6, "replies_per_step": 2}}
+    spec = JobSpec.model_validate(spec | {"train": {"algorithm": "kto"}}).model_dump()
+    await rig.held.change(lambda job: setattr(job, "spec", spec))
+    await rig.restart()
+    await keep(rig.traffic, *(capture(str(n), episode="e", user=str(n)) for n in range(4)))
+    await rate(rig.traffic, episode_id="e", reward=0)
+    assert len(await rig.trained()) == 4
+    assert [event.message async for _, event in rig.stage.bus.read(EVENTS, rig.id)] == []
 
 
 @pytest.mark.parametrize(

@@ -212,7 +212,7 @@ class Feeder:
         calls, baseline = picker.take(), self._feed.baseline
         batch = FedBatch(path=path, items=[each.id for each in calls])
         picks = replace(self._picks, repeats=self._picks.repeats | {path: picker.repeats})
-        if path == "ratings":
+        if path == "ratings" and self._held.spec.train.learns_from == "rewards":
             rewards, good = [each.reward or 0.0 for each in calls], self._spec.good_reward
             batch.baselines, baseline = moving_baselines(rewards, baseline)
             picks.dislikes = dislikes_after(

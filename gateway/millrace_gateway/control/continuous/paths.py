@@ -6,7 +6,16 @@ from typing import NamedTuple
 
 from millrace_schemas.config.job import JobSpec
 from millrace_schemas.config.traffic import TrafficSpec
-from millrace_schemas.messages.groups import Assignment, Group, Message, Task, Ticket, Trajectory, Turn
+from millrace_schemas.messages.groups import (
+    UNENDED,
+    Assignment,
+    Group,
+    Message,
+    Task,
+    Ticket,
+    Trajectory,
+    Turn,
+)
 from millrace_schemas.records.feed import Dislikes, Path
 from millrace_schemas.records.job import Job
 from millrace_schemas.records.stored import ModelRecord
@@ -118,6 +127,11 @@ def preference_of(ticket: Ticket, rated: RatedCapture, spec: JobSpec) -> Assignm
             task.rejected = [reply]
         elif rated.capture.finish == "stop":  # or the model would learn to break off
             task.chosen = [reply]
+    if reply and task.rejected and rated.capture.finish != "stop" and not spec.train.fits_a_judge:
+        # Training against an end that it never wrote, of its answer or its reasoning, would teach rambling.
+        task.rejected = [reply | {UNENDED: True}] if reply.get("content") else []
+        if not task.rejected and spec.train.algorithm == "dpo":
+            return None
     return Assignment(ticket=ticket, task=task, demonstration=True) if task.preferences else None
 
 
