@@ -10,6 +10,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from millrace_gateway.control.continuous import words as inferring
+from millrace_gateway.control.continuous.fed_batches import read_fed
 from millrace_gateway.control.continuous.held_out import held_out_tasks
 from millrace_gateway.control.continuous.reader import CLASSIFY, Reader, Reading
 from millrace_gateway.control.continuous.words import FeedbackInferrer, read_words
@@ -109,6 +110,21 @@ async def test_next_messages_are_read_once_and_teach_but_are_no_evidence(rig):
     await send_imports(rig.stage, rig.traffic.intake, "copy", rows.read_calls(io.BytesIO(export), "copy"))
     await settle(rig.traffic)
     assert await rig.shown("copy") == marked
+
+
+@pytest.mark.parametrize(("stars", "words", "inferred"), [(1, "no, not that", 3), (5, "thanks", 4)])
+async def test_words_never_train_the_wrong_way_on_a_scale_of_stars(rig, stars, words, inferred):
+    await rig.start(good_reward=4, replies_per_step=2, max_user_share=1.0)
+    said, following = exchange("said", words)
+    said.version = "m@0"
+    await keep(rig.traffic, said, following, capture("rated", version="m@0", user="al"))
+    await rate(rig.traffic, completion_id="rated", reward=stars)
+    assert await rig.read() == 1
+    assert await rig.feeder.issue()
+    batch = await read_fed(rig.stage.blobs, rig.id, rig.held.job.posted[-1].id)
+    baselines = dict(zip(batch.items, batch.baselines, strict=True))
+    assert baselines["said"] == inferred
+    assert baselines["rated"] == pytest.approx((stars + inferred) / 2, abs=0.1)
 
 
 async def test_explicit_feedback_wins_and_a_bad_ratings_comment_can_correct(rig):

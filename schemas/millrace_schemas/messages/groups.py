@@ -29,8 +29,8 @@ An assistant's `content` is its answer alone. Any reasoning is in `reasoning_con
 Tool = dict[str, Any]
 """A tool in OpenAI's shape: `{"type": "function", "function": {"name": ..., "parameters": ...}}`."""
 Finish = Literal["stop", "length", "truncated", "turns"]
-UNENDED = "unended"  # a key of a rejected message that was cut off, and so has no end token
 """How a trajectory ended: by itself, at `max_tokens`, at the end of the context, or at `max_turns`."""
+UNENDED = "unended"  # a key of a rejected message that was cut off, and so has no end token
 
 
 class Form(Struct, frozen=True):

@@ -64,6 +64,7 @@ class Call(Struct, frozen=True, kw_only=True):
     replied: bool  # it holds a whole reply
     reward: float | None  # its own latest, or else its episode's
     corrected: bool
+    reward_inferred: bool = False
 
 
 class RatedCapture(Struct):

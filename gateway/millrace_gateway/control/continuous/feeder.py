@@ -14,6 +14,7 @@ from millrace_gateway.control.continuous.fed_batches import delete_fed, read_fed
 from millrace_gateway.control.continuous.paths import (
     Way,
     assignment_of,
+    baseline_for,
     dislikes_after,
     may_yet_be_rated,
     moving_baselines,
@@ -214,7 +215,8 @@ class Feeder:
         picks = replace(self._picks, repeats=self._picks.repeats | {path: picker.repeats})
         if path == "ratings" and self._held.spec.train.learns_from == "rewards":
             rewards, good = [each.reward or 0.0 for each in calls], self._spec.good_reward
-            batch.baselines, baseline = moving_baselines(rewards, baseline)
+            averages, baseline = moving_baselines(rewards, baseline)
+            batch.baselines = [baseline_for(*each, good) for each in zip(calls, averages, strict=True)]
             picks.dislikes = dislikes_after(
                 picks.dislikes, rewards, good, promoted_step(self._held.job, model)
             )

@@ -77,6 +77,13 @@ def moving_baselines(rewards: list[float], baseline: float | None) -> tuple[list
     return baselines, average
 
 
+def baseline_for(call: Call, average: float, good_reward: float) -> float:
+    """An inferred reward is not on the users' scale, so a complaint may lie above their average."""
+    if not call.reward_inferred or call.reward is None:
+        return average
+    return (max if call.reward < good_reward else min)(average, call.reward)
+
+
 def dislikes_after(before: Dislikes, rewards: list[float], good_reward: float, promoted: int) -> Dislikes:
     """A rating near `good_reward`, or above another that users give, may be the top of their scale."""
     lowest = min(rewards if before.lowest is None else [*rewards, before.lowest])

@@ -231,7 +231,8 @@ class Queries:
 
     async def _calls(self, order: Order, choice: str, inferred: bool, **parameters: object) -> list[Call]:
         sql = f"""SELECT id, ({order}, position), time, version, fingerprint, coalesce("user", episode),
-            replied, reward, corrected NOTNULL {_WITH_INFERRED if inferred else _OF_MODEL}
+            replied, reward, corrected NOTNULL, {"reward_inferred" if inferred else "false"}
+            {_WITH_INFERRED if inferred else _OF_MODEL}
             AND NOT failed AND {choice} LIMIT $limit"""
         rows = await self.archive.rows(sql, **parameters)
         return [Call(**dict(zip(Call.__struct_fields__, row, strict=True))) for row in rows]
