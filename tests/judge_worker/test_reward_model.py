@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from millrace_judge.reward_model import classifier
 from millrace_schemas.config.rewards import ClassifierReward
+from millrace_schemas.messages.looping import repeated_share
 from tests.judge_worker.groups import group_of, rewards_of, scored
 from tests.judge_worker.test_main import add_job
 
@@ -102,6 +103,32 @@ async def test_entailment_is_averaged_over_a_rows_items(score, tmp_path):
     group = await score("c d", fields={"facts": "e\nf g"}, **options)
     assert rewards_of(group) == near([sum(logits("c d", each).softmax(0)[1] for each in ("e", "f g")) / 2])
     assert '"facts" is empty' in (await score("c", fields={"facts": " "}, **options)).cause
+
+
+async def test_a_repeat_lowers_entailment_but_never_a_penalty_or_another_score(score, tmp_path):
+    logits, replies = save(tmp_path, NLI), ("by the river, near the bank", "by the river, near the river")
+    own = [logits(PROMPT, each).softmax(0) for each in replies]
+    group = await score(*replies)
+    assert rewards_of(group) == near([own[0][1], own[1][1] * (1 - 3 / 28) ** 4])
+    assert "repeats itself, which costs 36%" in group.trajectories[1].reasons["reward_model"]
+    assert rewards_of(await score(*replies, weight=-1)) == near(-each[1] for each in own)
+    assert rewards_of(await score(*replies, output="neutral")) == near(each[2] for each in own)
+
+
+@pytest.mark.parametrize(
+    ("text", "repeats"),
+    [
+        ("It is a Chinese chinese Chinese pub.", True),
+        ("这家店在河边。这家店在河边。", True),
+        ("The pub is by the river, and the food is good.", False),
+        ("", False),
+        ('[{"name": "river"}, {"name": "river"}]', False),
+        ("Run:\n```\nimport one\nimport two\nimport one\n```", False),
+        ("The Waterman " + " ".join(map(str, range(100))) + " The Waterman", False),
+    ],
+)
+def test_only_prose_that_was_said_just_before_is_a_repeat(text, repeats):
+    assert bool(repeated_share(text)) == repeats
 
 
 async def test_only_the_choice_that_the_model_prefers_scores(score, tmp_path):

@@ -21,6 +21,7 @@ from millrace_judge.scoring_context import ScoringContext
 from millrace_schemas.config.rewards import ClassifierReward
 from millrace_schemas.errors import BadInput, MillraceError
 from millrace_schemas.messages.groups import Group, JudgeUsage, Message, Task, Trajectory
+from millrace_schemas.messages.looping import repeated_share
 from millrace_schemas.names import split_revision, with_revision
 from millrace_services.process.settings import Settings
 from millrace_services.rewards.classifier_head import Head
@@ -32,6 +33,7 @@ T = TypeVar("T")
 
 NO_CHOICE = "The reply is none of the choices."
 CUT_OFF = "The reply was cut off, so it gets the score of the worst finished one."
+REPEAT_POWER = 4  # so that saying one phrase of a sentence twice costs more than a fact is worth
 _computing = ThreadPoolExecutor(1, "reward-model")  # one pass at a time bounds the memory that passes take
 _loaded: WeakValueDictionary[tuple[str, str], "Classifier"] = WeakValueDictionary()
 
@@ -110,7 +112,10 @@ class _GroupScoring:
             [Reading(templates, row, self._earlier(each), text_with_calls(last_reply(each))) for row in own]
             for each, own in zip(trajectories, rows, strict=True)
         ]
-        return _with_cut_off_last(self._read(readings, self._head.score), trajectories)
+        scores = self._read(readings, self._head.score)
+        if self._head.entails and self._reward.weight >= 0:  # discounting a penalty would pay for repeats
+            scores = list(map(_less_for_repeats, scores, trajectories))
+        return _with_cut_off_last(scores, trajectories)
 
     def _prompt(self, trajectory: Trajectory) -> str:
         """An environment or a rollout function may have written it, and not the row."""
@@ -161,6 +166,15 @@ class _GroupScoring:
             )
             for own in fits
         ]
+
+
+def _less_for_repeats(score: Score, trajectory: Trajectory) -> Score:
+    """What is said twice follows all the more surely, so entailment alone would teach repeating."""
+    if score.value is None or not (share := repeated_share(trajectory.completion)):
+        return score
+    kept = (1 - share) ** REPEAT_POWER
+    reason = f"The reply repeats itself, which costs {1 - kept:.0%} of its score. {score.reason or ''}"
+    return Score(score.value * kept, reason=reason.strip())
 
 
 def _with_cut_off_last(scores: list[Score], trajectories: list[Trajectory]) -> list[Score]:

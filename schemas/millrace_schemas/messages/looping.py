@@ -12,6 +12,7 @@ UNTIL_CUT_OFF, WITHIN_A_REPLY = (3, 24), (4, 64)
 WORD = re.compile(r"[A-Za-z]{2}|(?![A-Za-z])[^\W\d_]")  # which rules, zeros and one-letter tags lack
 STRUCTURE = re.compile(rb"[][{}|<>=\t]")
 SHORT_LINE = 24  # bytes; the items of a list, or the rows of a table
+PHRASE, NEARBY = 8, 200  # bytes: longer than common words, and about two sentences
 
 
 def loops(group: Group) -> bool:
@@ -26,6 +27,18 @@ def loops(group: Group) -> bool:
         for text in (message.get("reasoning_content"), message.get("content"))
         if isinstance(text, str)
     )
+
+
+def repeated_share(text: str) -> float:
+    """How much of the prose was said just before. It does not grow with a text's length."""
+    outside_code = "".join(text.casefold().split("```")[::2]).encode(errors="replace")
+    prose = (line for line in outside_code.splitlines() if not STRUCTURE.search(line))
+    data = b" ".join(word for line in prose for word in line.split())
+    repeated = sum(
+        data.find(data[start : start + PHRASE], max(0, start - NEARBY), start + PHRASE - 1) >= 0
+        for start in range(len(data) - PHRASE + 1)
+    )
+    return repeated / max(1, len(data))
 
 
 def _repeats(text: str, cut_off: bool) -> bool:

@@ -14,6 +14,7 @@ class Head(NamedTuple):
     place: int
     form: Literal["raw", "sigmoid", "softmax"]
     reads_pairs: bool  # as cross-encoders, reward models and entailment models do
+    entails: bool = False  # the score is the probability of entailment
 
     @classmethod
     def of(cls, reward: ClassifierReward, config_json: str | None) -> Self:
@@ -44,7 +45,7 @@ class Head(NamedTuple):
         if config.get("problem_type") == "regression":
             return cls(place, "raw", reads_pairs)
         alone = len(labels) == 1 or config.get("problem_type") == "multi_label_classification"
-        return cls(place, "sigmoid" if alone else "softmax", reads_pairs)
+        return cls(place, "sigmoid" if alone else "softmax", reads_pairs, wanted == ENTAILMENT)
 
     def score(self, logits: list[float]) -> float:
         own = logits[self.place]
