@@ -102,8 +102,8 @@ class _GroupScoring:
         fields = {each: self._task.fields | {"prompt": each} for each in prompts}
         if self._reward.choices:
             replies = [_as_a_choice(each.completion) for each in trajectories]
-            scores = {prompt: self._by_choice(replies, own) for prompt, own in fields.items()}
-            return [scores[prompt][place] for place, prompt in enumerate(prompts)]
+            picked = {prompt: self._by_choice(replies, own) for prompt, own in fields.items()}
+            return [picked[prompt][place] for place, prompt in enumerate(prompts)]
         rows = [fields_for_each(self._reward.for_each, fields[each]) for each in prompts]
         if not all(rows):
             raise BadInput(f'"{self._reward.for_each}" is empty; fill it in, or remove the row')
