@@ -5,6 +5,7 @@ import subprocess
 import time
 
 import pytest
+import structlog
 from hypothesis import settings
 
 from millrace.stack.nats_binary import find_nats_server
@@ -89,6 +90,13 @@ def pytest_collection_modifyitems(items):
     # Slow files first, or one worker would be left alone with them at the end.
     slow_files = {item.path for item in items if item.get_closest_marker("slow")}
     items.sort(key=lambda item: item.path not in slow_files)
+
+
+@pytest.fixture(autouse=True)
+def default_logging():
+    """A command that runs in this process sets the log level, which would hide later tests' warnings."""
+    yield
+    structlog.reset_defaults()
 
 
 class Broker:

@@ -83,10 +83,13 @@ async def test_a_grader_reaches_no_socket_file_variable_or_new_process(graded, m
             "os.environ['A_SECRET']": "KeyError",
             "os.fork()": "PermissionError",
             "threading.Thread().start()": "can't start new thread",
-            "os.memfd_create('memory')": "PermissionError",
+            # Not every build of Python has os.memfd_create.
+            "1 / (ctypes.CDLL(None).memfd_create(b'memory', 0) + 1)": "ZeroDivisionError",
             "resource.setrlimit(resource.RLIMIT_AS, (-1, -1))": "not allowed",
         }
-        panel = graded("import os, resource, socket, threading", "eval(sample['output_text'])", "return 1")
+        panel = graded(
+            "import ctypes, os, resource, socket, threading", "eval(sample['output_text'])", "return 1"
+        )
         group = await scored(panel, *tries, "os.getpid()")
         listener.setblocking(False)
         with pytest.raises(BlockingIOError):
