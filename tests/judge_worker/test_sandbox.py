@@ -1,6 +1,7 @@
 """Uploaded Python graders, in the real sandbox."""
 
 import asyncio
+import errno
 import socket
 import sys
 
@@ -83,8 +84,10 @@ async def test_a_grader_reaches_no_socket_file_variable_or_new_process(graded, m
             "os.environ['A_SECRET']": "KeyError",
             "os.fork()": "PermissionError",
             "threading.Thread().start()": "can't start new thread",
-            # Not every build of Python has os.memfd_create.
-            "1 / (ctypes.CDLL(None).memfd_create(b'memory', 0) + 1)": "ZeroDivisionError",
+            # Not every build of Python has os.memfd_create. The KeyError shows the result and errno.
+            "{}[ctypes.CDLL(None, use_errno=True).memfd_create(b'memory', 0), ctypes.get_errno()]": (
+                f"KeyError: (-1, {errno.EPERM})"
+            ),
             "resource.setrlimit(resource.RLIMIT_AS, (-1, -1))": "not allowed",
         }
         panel = graded(
